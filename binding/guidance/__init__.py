@@ -1,0 +1,1 @@
+"""Attention maps, losses, the step rule and presets. Imports torch, never ComfyUI."""

@@ -1,0 +1,123 @@
+"""R-Bind's three losses, for all bindings and all images of a batch at once.
+
+Shapes: B batch, h x w = I image positions, T text tokens, N groups of tokens.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .targets import Targets, Words
+
+NAMES = ("focus", "attribute", "relation")
+FLOOR = 1e-8
+
+
+def normalise(x: Tensor) -> Tensor:
+    """A distribution over the last axis, with a small floor."""
+    return (x / x.sum(-1, keepdim=True).clamp_min(1e-30) + FLOOR) / (1 + FLOOR * x.shape[-1])
+
+
+def symmetric_kl(p: Tensor, q: Tensor) -> Tensor:
+    """R-Bind Eq. 2, over the last axis."""
+    return 0.5 * ((p - q) * (p.log() - q.log())).sum(-1)
+
+
+def pairwise_kl(p: Tensor) -> Tensor:
+    """R-Bind Eq. 2 between all rows of p (B, N, I): (B, N, N)."""
+    cross = p @ (p * p.shape[-1]).log().mT  # the factor cancels, and keeps the logs small
+    own = cross.diagonal(dim1=1, dim2=2)
+    return 0.5 * (own[:, :, None] + own[:, None] - cross - cross.mT)
+
+
+def distance_weighted(rows: Tensor) -> Tensor:
+    """R-Bind's A_w for rows (B, h, w, T), up to each row's scale. Manhattan distance separates."""
+
+    def along(totals: Tensor) -> Tensor:
+        steps = torch.arange(totals.shape[1], device=rows.device, dtype=rows.dtype)
+        return (steps[:, None] - steps).abs() @ totals
+
+    return along(rows.sum(2))[:, :, None] + along(rows.sum(1))[:, None]
+
+
+def focus_loss(attention: Tensor, entity_maps: Tensor) -> Tensor:
+    """R-Bind Eq. 5, from attention (B, h, w, T) and entity maps (B, entities, I)."""
+    rows = normalise(attention)
+    spread = symmetric_kl(rows, normalise(distance_weighted(rows))).mean((1, 2))
+    return -spread - entity_maps.amax(2).amin(1)
+
+
+class Losses:
+    """The losses for one set of targets. Everything that the image does not change is done here."""
+
+    def __init__(self, targets: Targets, tokens: int, device: torch.device) -> None:
+        groups: list[Words] = list(targets.entities)
+
+        def group(words: Words) -> int:
+            groups.append(words)
+            return len(groups) - 1
+
+        def tensor(values: Any) -> Tensor:
+            return torch.tensor(values, device=device)
+
+        def each_word(phrases: Sequence[Words]) -> Tensor:
+            """A row of groups per phrase. Repeating the last word leaves the maximum as it is."""
+            rows = [[group((word,)) for word in words] for words in phrases]
+            return tensor([row + row[-1:] * (max(map(len, rows)) - len(row)) for row in rows])
+
+        def differ(*columns: Sequence[Hashable]) -> Tensor:
+            codes = tensor([[column.index(value) for value in column] for column in columns])
+            return (codes[:, :, None] != codes[:, None]).all(0)
+
+        self._entities = len(groups)
+        self._pairs = self._triples = None
+        if targets.attributes:
+            e, a = zip(*targets.attributes, strict=True)
+            others = differ(e, [frozenset(_lower(words)) for words in a])
+            self._pairs = (tensor(e), tensor([*map(group, a)]), each_word(a), others)
+        if targets.relations:
+            e1, r, e2 = zip(*targets.relations, strict=True)
+            others = differ(e1, [*map(_lower, r)], e2)
+            self._triples = (tensor(e1), tensor([*map(group, r)]), tensor(e2), each_word(r), others)
+        members = torch.zeros(len(groups), tokens)
+        for row, words in zip(members, groups, strict=True):
+            row[[position for word in words for position in word.positions]] = 1
+        self._members = members.to(device)
+
+    def __call__(self, attention: Tensor) -> Tensor:
+        """Focus, attribute and relation losses (B, 3) of attention (B, h, w, T)."""
+        members = self._members.to(attention.dtype)
+        maps = (members / members.sum(1, keepdim=True)) @ attention.flatten(1, 2).mT
+        focus = focus_loss(attention, maps[:, : self._entities])
+        distances, none = pairwise_kl(normalise(maps)), torch.zeros_like(focus)
+        attribute = attribute_loss(distances, *self._pairs) if self._pairs else none
+        relation = relation_loss(distances, *self._triples) if self._triples else none
+        return torch.stack([focus, attribute, relation], 1)
+
+
+def attribute_loss(d: Tensor, e: Tensor, a: Tensor, words: Tensor, others: Tensor) -> Tensor:
+    """R-Bind Eq. 9, 11 and 12. Rows of `e`, `a` and `words` index the distances d (B, N, N)."""
+    together = d[:, e[:, None], words].amax(2)
+    return (together - _apart(d, others, (e, e), (e, a), (a, e), (a, a))).sum(1)
+
+
+def relation_loss(
+    d: Tensor, e1: Tensor, r: Tensor, e2: Tensor, words: Tensor, others: Tensor
+) -> Tensor:
+    """R-Bind Eq. 13 to 15. A triple with no other to compare uses its entities' distance alone."""
+    together = (d[:, e1[:, None], words] + d[:, e2[:, None], words]).amax(2)
+    apart = _apart(d, others, (e1, r), (e2, r), (r, e1), (r, e2), (e1, e1), (e2, e2))
+    own = d[:, e1, e2]
+    return (together - torch.where(others.any(1), torch.minimum(own, apart), own)).sum(1)
+
+
+def _apart(d: Tensor, others: Tensor, *terms: tuple[Tensor, Tensor]) -> Tensor:
+    """The sum of K over the bindings that differ from each one, over Z: a mean distance."""
+    k = torch.stack([d[:, mine[:, None], theirs] for mine, theirs in terms]).mean(0)
+    return (k * others).sum(2) / others.sum(1).clamp_min(1)
+
+
+def _lower(words: Words) -> tuple[str, ...]:
+    return tuple(word.text.lower() for word in words)
