@@ -1,0 +1,1 @@
+"""Everything that touches ComfyUI: tokens, model families, the gradient pass, the sampler hook."""
