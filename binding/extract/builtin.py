@@ -1,0 +1,76 @@
+"""The built-in extractor (docs/extractor.md)."""
+
+from collections import defaultdict
+from functools import cache
+from itertools import product
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+
+from ..spec import Span, Spec
+from .network import KINDS, Network
+from .prompt import Token, is_latin
+
+WEIGHTS = Path(__file__).with_name("builtin.safetensors")
+_LEAST_LOGIT = -2.0  # below this, even the likeliest entity is not taken for an arc's end
+
+Found = dict[str, dict[int, Span]]  # by kind, then by last token
+
+
+@cache
+def load() -> Network:
+    # Making the layers draws random numbers, which belong to the host.
+    with safe_open(WEIGHTS, "pt") as file, torch.random.fork_rng(devices=[]):
+        network = Network(file.metadata()["vocabulary"].split("\n"))
+        network.load_state_dict({key: file.get_tensor(key) for key in file.keys()})  # noqa: SIM118
+    return network.eval()
+
+
+@torch.inference_mode()
+def read(prompt: str, sentences: list[list[Token]], network: Network | None = None) -> Spec:
+    network = network or load()
+    by_length: dict[int, list[list[Token]]] = defaultdict(list)
+    for sentence in sentences:
+        by_length[len(sentence)].append(sentence)
+    entities: set[Span] = set()
+    attributes: set[tuple[Span, Span]] = set()
+    relations: set[tuple[Span, Span, Span]] = set()
+    for length, batch in by_length.items():
+        words = network.embeddings([token.text for sentence in batch for token in sentence])
+        tags, states = network(words.unflatten(0, (-1, length)))
+        spans = [_spans(*pair) for pair in zip(batch, tags.argmax(2).tolist(), strict=True)]
+        ends = torch.tensor([[i in found["entity"] for i in range(length)] for found in spans])
+        for found, (owner, subject, object_) in zip(
+            spans, network.arcs(states, ends).numpy(), strict=True
+        ):
+            things = found["entity"]
+            entities.update(things.values())
+            for end, span in found["attribute"].items():
+                attributes.update((e, span) for e in _ends(owner[end].tolist(), things))
+            for end, span in found["relation"].items():
+                pairs = product(
+                    _ends(subject[end].tolist(), things), _ends(object_[end].tolist(), things)
+                )
+                relations.update((s, span, o) for s, o in pairs if s != o)
+    return Spec(prompt, frozenset(entities), frozenset(attributes), frozenset(relations))
+
+
+def _spans(sentence: list[Token], tags: list[int]) -> Found:
+    found: Found = {kind: {} for kind in KINDS}
+    kind, last = None, None
+    for i, (token, tag) in enumerate(zip(sentence, tags, strict=True)):
+        previous, kind = kind, KINDS[(tag - 1) // 2] if tag and token.text != "," else None
+        if tag % 2 or kind != previous:
+            last = None
+        if kind and token.span and is_latin(token.text):
+            start = token.span.start if last is None else found[kind].pop(last).start
+            found[kind][i], last = Span(start, token.span.end), i
+    return found
+
+
+def _ends(logits: list[float], entities: dict[int, Span]) -> list[Span]:
+    """The entities that an arc more likely reaches than not, or else the likeliest."""
+    best = max((logits[end] for end in entities), default=0.0)
+    least = max(min(best, 0.0), _LEAST_LOGIT)
+    return [span for end, span in entities.items() if logits[end] >= least]

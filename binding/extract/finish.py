@@ -1,0 +1,52 @@
+"""What every extractor's reading goes through: filters, merged mentions, phrases and notes."""
+
+from dataclasses import replace
+
+from ..spec import MAX_ENTITIES, Span, Spec
+from ..spec.words import WordIndex
+from .lexicon import COUNTS, DETERMINERS, PERSONAL, PRONOUNS, is_style
+from .mentions import merge_mentions
+
+_MAX_PHRASE = 24  # words
+
+
+def finish(spec: Spec) -> Spec:
+    index, notes = WordIndex(spec.prompt), list(spec.notes)
+    spec = without_style(spec, index)
+    if len(spec.entities) > MAX_ENTITIES:
+        notes.append(f"Only the first {MAX_ENTITIES} of {len(spec.entities)} entities were kept.")
+    spec = merge_mentions(spec.only(sorted(spec.entities)[:MAX_ENTITIES]), index)
+    spec = spec.only(e for e in spec.entities if index.head(e) not in PRONOUNS - PERSONAL)
+    if not spec.entities:
+        notes.append("Nothing to bind: no object was found in the prompt.")
+    whole = (0, len(index.keys))
+    phrases = {index.bounds(p) for p in spec.phrases} or _scene_graph_phrases(spec, index)
+    kept = (index.span(a, b) for a, b in phrases if 1 < b - a <= _MAX_PHRASE and (a, b) != whole)
+    return replace(spec, phrases=frozenset(kept), notes=tuple(notes))
+
+
+def without_style(spec: Spec, index: WordIndex) -> Spec:
+    looks = frozenset((e, a) for e, a in spec.attributes if not is_style(index.head(a)))
+    return replace(spec, attributes=looks).only(
+        e for e in spec.entities if not is_style(index.head(e))
+    )
+
+
+def _scene_graph_phrases(spec: Spec, index: WordIndex) -> set[tuple[int, int]]:
+    """Each entity with the words that lead up to it, and each stretch over two related ones."""
+    leading: dict[Span, set[int]] = {entity: set() for entity in spec.entities}
+    for entity, attribute in spec.attributes:
+        leading[entity].update(range(*index.bounds(attribute)))
+    phrases = {}
+    for entity, own in leading.items():
+        first, stop = index.bounds(entity)
+        while first - 1 in own or (
+            first - 2 in own and first in own and index.keys[first - 1] == "and"
+        ):
+            first -= 1
+        for kind in (COUNTS, DETERMINERS):
+            if first and index.keys[first - 1] in kind:
+                first -= 1
+        phrases[entity] = (first, stop)
+    pairs = (sorted([phrases[s], index.bounds(r), phrases[o]]) for s, r, o in spec.relations)
+    return {*phrases.values(), *((pair[0][0], pair[-1][1]) for pair in pairs)}

@@ -1,0 +1,61 @@
+"""The closed word lists that the extractors share. All are folded to lower case."""
+
+import re
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+ARTICLES = _words("a an the")
+POSSESSIVES = _words("his her its their my your our")
+DETERMINERS = ARTICLES | POSSESSIVES | _words("this that these those some another each every both")
+COUNTS = _words(
+    "one two three four five six seven eight nine ten eleven twelve dozen hundred several many "
+    "few multiple"
+)
+PERSONAL = _words("he she they")
+PRONOUNS = PERSONAL | _words("it him her them")
+# Nouns that, after a relation word, are part of it: "on top of", "to the left of".
+PLACES = _words(
+    "left right top bottom front back side sides middle center centre edge end corner rear base "
+    "foreground background distance"
+)
+AMOUNTS = _words("group pair couple bunch lot lots set number variety kind type collection")
+# Nouns that describe the noun after them.
+LOOKS = _words(
+    """metal wood glass plastic rubber leather fabric stone brick marble steel iron gold silver
+    copper bronze brass chrome paper cardboard ceramic porcelain concrete wool silk satin velvet
+    cotton denim lace fur straw crystal clay wicker granite neon orange pink purple teal navy
+    turquoise cream tan lavender crimson violet cyan magenta maroon red green blue yellow
+    black white grey gray brown beige square oval round"""
+)
+
+# Words about the picture, not about a thing in it. They are never entities or attributes.
+_STYLE = _words(
+    """masterpiece quality resolution res highres absurdres lowres definition hd uhd hq hdr rtx
+    detail details detailed hyperdetailed realistic photorealistic hyperrealistic realism
+    photorealism hyperrealism lifelike cinematic aesthetic aesthetics bokeh dof lighting
+    illumination render rendering rendered octane vray unreal raytracing artstation deviantart
+    cgsociety behance pixiv trending style styled composition contrast exposure aperture vignette
+    aberration dslr photography photoshoot cinematography artwork lineart chiaroscuro
+    volumetric isometric closeup viewer solo score sfw nsfw watermark atmosphere ambience mood
+    vibe vibes tones hues saturation sharpness focus perspective angle pose scattering"""
+)
+_TECHNICAL = re.compile(r"\d+(k|mm|p|d|bit|fps)?|f\d+")
+# Names of a medium: things only when they stand in the scene, as in "a painting on the wall".
+MEDIA = _words(
+    """photo photograph picture image painting portrait illustration drawing sketch shot view
+    still art poster print snapshot screenshot depiction scene up selfie watercolor watercolour
+    cartoon anime comic wallpaper logo icon design concept"""
+)
+# The commonest words of other languages that are not English words too.
+FOREIGN = _words(
+    """der das ein eine einen einem einer und mit auf neben le les une et avec dans sur des du el
+    los las un una uno unos y con sobre del al um uma com em na e il gli di della een het en och
+    ett w z ve bir"""
+)
+
+
+def is_style(word: str) -> bool:
+    return word in _STYLE or bool(_TECHNICAL.fullmatch(word))

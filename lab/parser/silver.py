@@ -1,0 +1,76 @@
+"""Model-made labels: spaCy's parse, as Universal Dependencies, through the pack's rules."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import spacy
+from spacy.tokens import Doc
+
+from ...binding.extract import dependency
+from ...binding.extract.finish import without_style
+from ...binding.extract.mentions import merge_mentions
+from ...binding.extract.prompt import looks_foreign, sentences
+from ...binding.spec import Spec
+from ...binding.spec.words import WordIndex
+
+_NAMES = {
+    "dobj": "obj", "nsubjpass": "nsubj", "relcl": "acl", "poss": "nmod:poss", "prt": "compound",
+    "nmod": "compound", "oprd": "xcomp", "acomp": "xcomp", "npadvmod": "compound", "attr": "nsubj",
+}  # fmt: skip
+
+
+def label(prompts: Iterable[str], model: str, tags: bool) -> Iterator[Spec]:
+    """With `tags`, each comma-separated part is parsed as a sentence of its own."""
+    nlp = spacy.load(model, disable=["ner", "lemmatizer"])
+    split = [(p, s) for p in prompts if not looks_foreign(p) for s in sentences(p)]
+
+    def document(words: list[str]) -> Doc:
+        starts: list[Any] = [i == 0 or (tags and words[i - 1] == ",") for i in range(len(words))]
+        return Doc(nlp.vocab, words, sent_starts=starts)
+
+    docs = (
+        document([prompt[slice(*t.span)] if t.span else t.text for t in s]) for prompt, s in split
+    )
+    for (prompt, sentence), doc in zip(split, nlp.pipe(docs, batch_size=256), strict=True):
+        spans = [token.span for token in sentence if token.span]
+        text = " " * spans[0].start + prompt[spans[0].start : spans[-1].end]  # same offsets
+        spec = dependency.read(text, [dependency.tree(sentence, universal(doc))])
+        index = WordIndex(prompt)
+        yield merge_mentions(without_style(spec, index), index)
+
+
+def universal(doc: Doc) -> list[tuple[str, int, str]]:
+    """spaCy puts prepositions and "is" above content words; Universal Dependencies, below."""
+    heads = [0 if token.head.i == token.i else token.head.i + 1 for token in doc]
+    names = [token.dep_.lower() for token in doc]
+
+    def under(at: int, *wanted: str) -> list[int]:
+        return [i for i, head in enumerate(heads) if head == at + 1 and names[i] in wanted]
+
+    def promote(word: int, over: int, name: str) -> None:
+        heads[:] = [word + 1 if head == over + 1 else head for head in heads]
+        heads[word], names[word] = heads[over], names[over]
+        heads[over], names[over] = word + 1, name
+
+    for token in reversed(doc):
+        at = token.i
+        inner = under(at, "pobj") or under(at, "nmod_", "obl")
+        if inner and (
+            token.pos_ == "ADP"
+            or (
+                (token.pos_ == "ADV" or token.lower_ in ("next", "left", "close"))
+                and names[at] != "root"
+            )
+            or names[at] == "prep"
+        ):
+            if names[at] != "conj" and heads[at]:
+                names[at] = "nmod_" if doc[heads[at] - 1].pos_ in ("NOUN", "PROPN") else "obl"
+            promote(inner[0], at, "case")
+    for token in doc:
+        said = under(token.i, "acomp", "attr", "obl")
+        if token.pos_ == "AUX" and said and not under(token.i, "expl"):
+            promote(said[0], token.i, "cop")
+    return [
+        (token.pos_, head, _NAMES.get(name, name.rstrip("_")))
+        for token, head, name in zip(doc, heads, names, strict=True)
+    ]
