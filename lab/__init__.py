@@ -1,0 +1,1 @@
+"""The demo, the proving ground and training. Not part of the installed pack."""

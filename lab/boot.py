@@ -1,0 +1,31 @@
+"""Runs a lab module, with the pack loaded by file as `semantic_binding`.
+
+The pack's `nodes/` would shadow the host's `nodes.py`, so its root never goes on `sys.path`.
+Usage: boot.py MODULE [ARGUMENTS], with COMFYUI_DIR set. `dev.py` calls it.
+"""
+
+import importlib
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+NAME = "semantic_binding"
+
+
+def load_pack() -> None:
+    """Make the pack and the host importable, and keep the host on the CPU."""
+    sys.path[:] = [p for p in sys.path if Path(p).resolve() not in (ROOT, ROOT / "lab")]
+    sys.path.insert(0, os.environ["COMFYUI_DIR"])
+    importlib.import_module("comfy.cli_args").args.cpu = True
+    spec = importlib.util.spec_from_file_location(NAME, ROOT / "__init__.py")
+    assert spec is not None
+    assert spec.loader is not None
+    sys.modules[NAME] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[NAME])
+
+
+if __name__ == "__main__":
+    load_pack()
+    importlib.import_module(f"{NAME}.lab.{sys.argv[1]}").main(sys.argv[2:])

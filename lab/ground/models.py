@@ -1,0 +1,162 @@
+"""The proving-ground models, built from ComfyUI's own classes. They work on pixels."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import comfy.latent_formats
+import comfy.model_base
+import comfy.model_management
+import comfy.model_patcher
+import comfy.model_sampling
+import comfy.ops
+import comfy.sd
+import comfy.sd1_clip
+import comfy.supported_models_base
+import torch
+from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from .scenes import WORDS
+
+WEIGHTS = Path(__file__).parent / "weights"
+PATCH = 4
+TEXT_WIDTH = 64
+
+
+@dataclass(frozen=True)
+class Recipe:
+    family: dict[str, Any]  # the record that Semantic Binding reads from the model's options
+    grounded: bool  # trained to point each word's attention at its object
+    tokens: int = 77
+
+
+_UNET = {"name": "proving-ground UNet", "attention": "cross", "layers": "input.1, output.2"}
+_MMDIT = {"name": "proving-ground MMDiT", "attention": "joint", "layers": "block.1-2"}
+RECIPES = {
+    "unet_grounded": Recipe({**_UNET, "step": 3.0, "step_rule": "gradient"}, grounded=True),
+    "unet": Recipe({**_UNET, "step": 3.0, "step_rule": "gradient"}, grounded=False),
+    # In joint attention every padding token costs as much as an image position.
+    "mmdit": Recipe({**_MMDIT, "step": 3.0, "step_rule": "gradient"}, grounded=True, tokens=16),
+}
+
+
+class Pixels(comfy.latent_formats.LatentFormat):
+    latent_channels = 3
+    latent_rgb_factors: ClassVar = torch.eye(3).tolist()
+
+
+class Config(comfy.supported_models_base.BASE):
+    latent_format = Pixels
+    unet_extra_config: ClassVar = {}
+    sampling_settings: ClassVar = {"shift": 3.0}
+
+
+class PatchedUNet(UNetModel):
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return F.pixel_shuffle(super().forward(F.pixel_unshuffle(x, PATCH), *args, **kwargs), PATCH)
+
+
+class CleanImageSampling(comfy.model_sampling.ModelSamplingDiscrete, comfy.model_sampling.X0):
+    """Stable Diffusion's sigmas and input scaling, for a model that predicts the clean image."""
+
+
+class SmallVocabulary(nn.Embedding):
+    """Rows for the few CLIP ids in use; every other id shares row 0."""
+
+    rows: Tensor
+
+    def __init__(self, ids: list[int]) -> None:
+        super().__init__(len(ids) + 1, TEXT_WIDTH)
+        self.register_buffer("rows", torch.zeros(max(ids) + 1, dtype=torch.long), persistent=False)
+        self.rows[ids] = torch.arange(1, len(ids) + 1)
+
+    def forward(self, input: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
+        return F.embedding(
+            self.rows.to(input.device)[input], self.weight.to(input.device, out_dtype)
+        )
+
+
+def build_model(recipe: Recipe) -> Any:
+    """An untrained host BaseModel."""
+    if recipe.family["attention"] == "joint":
+        embedder = {"in_features": TEXT_WIDTH, "out_features": 128}
+        config = {
+            "input_size": None,
+            "patch_size": PATCH,
+            "in_channels": 3,
+            "depth": 2,
+            "num_blocks": 4,
+            "mlp_ratio": 2.0,
+            "qk_norm": "rms",
+            "num_patches": 64,
+            "pos_embed_max_size": 8,
+            "context_embedder_config": {"target": "torch.nn.Linear", "params": embedder},
+        }
+        return comfy.model_base.SD3(Config({**config, "dtype": torch.float32}))
+    config = {
+        "image_size": None,
+        "in_channels": 3 * PATCH**2,
+        "out_channels": 3 * PATCH**2,
+        "model_channels": 64,
+        "channel_mult": [1, 1],
+        "num_res_blocks": 1,
+        "transformer_depth": [1, 0],
+        "transformer_depth_middle": 1,
+        "transformer_depth_output": [1, 1, 0, 0],
+        "num_heads": 4,
+        "use_spatial_transformer": True,
+        "use_linear_in_transformer": True,
+        "context_dim": TEXT_WIDTH,
+    }
+    model = comfy.model_base.BaseModel(
+        Config({**config, "dtype": torch.float32}), unet_model=PatchedUNet
+    )
+    model.model_sampling = CleanImageSampling()
+    return model
+
+
+def build_clip(recipe: Recipe) -> Any:
+    """An untrained host CLIP: the real tokenizer and a one-layer text encoder."""
+    sizes = {
+        "hidden_size": TEXT_WIDTH,
+        "intermediate_size": 2 * TEXT_WIDTH,
+        "num_attention_heads": 4,
+        "num_hidden_layers": 1,
+        "max_position_embeddings": recipe.tokens,
+    }
+    clip = comfy.sd.CLIP(
+        comfy.supported_models_base.ClipTarget(
+            comfy.sd1_clip.SD1Tokenizer, comfy.sd1_clip.SD1ClipModel
+        ),
+        tokenizer_data={"clip_l_max_length": recipe.tokens},
+        model_options={"clip_l_model_config": sizes, "dtype": torch.float32},
+    )
+    ids = clip.tokenizer.clip_l.tokenizer(" ".join(WORDS))["input_ids"]
+    text_encoder(clip).set_input_embeddings(SmallVocabulary(ids))
+    return clip
+
+
+def text_encoder(clip: Any) -> Any:
+    return clip.cond_stage_model.clip_l.transformer
+
+
+def trainable(model: Any, clip: Any) -> nn.Module:
+    """What a weights file holds."""
+    return nn.ModuleDict({"image": model.diffusion_model, "text": text_encoder(clip)})
+
+
+def load(name: str) -> tuple[Any, Any, Any]:
+    """The host's MODEL, CLIP and VAE for a trained model."""
+    recipe = RECIPES[name]
+    model, clip = build_model(recipe), build_clip(recipe)
+    trainable(model, clip).load_state_dict(load_file(WEIGHTS / f"{name}.safetensors"))
+    patcher = comfy.model_patcher.ModelPatcher(
+        model,
+        load_device=comfy.model_management.get_torch_device(),
+        offload_device=comfy.model_management.unet_offload_device(),
+    )
+    patcher.model_options["semantic_binding_family"] = recipe.family
+    return patcher, clip, comfy.sd.VAE(sd={"pixel_space_vae": torch.tensor(1.0)})
