@@ -146,7 +146,7 @@ def main() -> int:
     if command == "test":
         return test(arguments)
     if command == "train" and arguments[:1] == ["builtin"]:
-        pip("install", "-q", "spacy~=3.8")
+        pip("install", "-q", "spacy~=3.8", "spacy-curated-transformers<1")
         return lab("train_parser", arguments[1:])
     return lab("train_ground" if command == "train" else command, arguments)
 

@@ -40,4 +40,4 @@ class Muon:
             if weight.grad is not None:
                 velocity.lerp_(weight.grad, 1 - _MOMENTUM)
                 update = orthogonalise(weight.grad.lerp(velocity, _MOMENTUM).flatten(1))
-                weight -= rate * 0.2 * max(update.shape) ** 0.5 * update.reshape(weight.shape)
+                weight.sub_(update.reshape_as(weight), alpha=rate * 0.2 * max(update.shape) ** 0.5)

@@ -20,6 +20,7 @@ from ..binding.spec import Spec
 from .parser.corpus import Corpus, Example
 
 PIECES_FROM = "sentence-transformers/all-MiniLM-L6-v2"
+PARSES = Path(__file__).parents[1] / ".dev" / "parses"
 BATCH_TOKENS = 500
 LEARNING_RATE = 2.5e-3
 WORD_DROPOUT = 0.04
@@ -114,7 +115,7 @@ def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="dev.py train builtin", description=__doc__)
     parser.add_argument("data", type=Path, help="folder with factual/, compbench/ and abc-6k.txt")
     parser.add_argument("prompts", type=Path, help="unlabelled prompts by real users, one a line")
-    parser.add_argument("--spacy", default="en_core_web_lg", help="name or folder of the model")
-    parser.add_argument("--epochs", type=int, default=8)
+    parser.add_argument("--spacy", default="en_core_web_trf", help="name or folder of the model")
+    parser.add_argument("--epochs", type=int, default=12)
     args = parser.parse_args(argv)
-    train(Corpus(args.data, args.prompts, args.spacy), args.epochs)
+    train(Corpus(args.data, args.prompts, args.spacy, PARSES), args.epochs)

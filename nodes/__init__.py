@@ -3,6 +3,7 @@
 from comfy_api.latest import ComfyExtension, io
 
 from .bindings import EditBindings, EncodeBindings, ExtractBindings
+from .llm import FromLLM, LLMPrompt
 from .rbind import ApplyRBind, RBindKSampler
 from .settings import RBindSettings
 
@@ -11,6 +12,8 @@ class SemanticBinding(ComfyExtension):
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return [
             ExtractBindings,
+            LLMPrompt,
+            FromLLM,
             EditBindings,
             EncodeBindings,
             ApplyRBind,

@@ -1,25 +1,15 @@
 """From a prompt to a conditioning with bindings."""
 
+from pathlib import Path
 from typing import Any
 
-from comfy_api.latest import io, ui
+import folder_paths
+from comfy_api.latest import io
 
 from ..binding.extract import EXTRACTORS, extract
 from ..binding.host.conditioning import Conditioning, encode
-from ..binding.spec import Spec, apply_edits, to_text
-from .sockets import CATEGORY, SpecType
-
-
-def _spec_outputs() -> list[Any]:
-    return [
-        SpecType.Output("spec", display_name="spec", tooltip="The prompt and its bindings."),
-        io.String.Output("spec_text", display_name="text", tooltip="The bindings in text form."),
-    ]
-
-
-def _shown(spec: Spec) -> io.NodeOutput:
-    text = to_text(spec)
-    return io.NodeOutput(spec, text, ui=ui.PreviewText(text))
+from ..binding.spec import Spec, apply_edits
+from .sockets import CATEGORY, SpecType, prompt_input, shown, spec_outputs
 
 
 class ExtractBindings(io.ComfyNode):
@@ -31,24 +21,21 @@ class ExtractBindings(io.ComfyNode):
             category=CATEGORY,
             description="Reads a prompt's objects, their attributes and their relations.",
             inputs=[
-                io.String.Input(
-                    "text",
-                    multiline=True,
-                    dynamic_prompts=True,
-                    tooltip="The positive prompt, as you would type it into CLIP Text Encode.",
-                ),
+                prompt_input(),
                 io.Combo.Input(
                     "extractor",
                     options=list(EXTRACTORS),
-                    tooltip="builtin reads English, offline, in a few milliseconds.",
+                    tooltip="builtin reads English offline, in milliseconds. stanza is "
+                    "StructureDiffusion's parser, and downloads its models on first use.",
                 ),
             ],
-            outputs=_spec_outputs(),
+            outputs=spec_outputs(),
         )
 
     @classmethod
     def execute(cls, text: str, extractor: str) -> io.NodeOutput:
-        return _shown(extract(text, extractor))
+        stanza_folder = Path(folder_paths.models_dir, "stanza") if extractor == "stanza" else None
+        return shown(extract(text, stanza_folder))
 
 
 class EditBindings(io.ComfyNode):
@@ -69,12 +56,12 @@ class EditBindings(io.ComfyNode):
                     tooltip="One binding a line. Plain lines add; lines that start with - remove.",
                 ),
             ],
-            outputs=_spec_outputs(),
+            outputs=spec_outputs(),
         )
 
     @classmethod
     def execute(cls, spec: Spec, edits: str) -> io.NodeOutput:
-        return _shown(apply_edits(spec, edits))
+        return shown(apply_edits(spec, edits))
 
 
 class EncodeBindings(io.ComfyNode):

@@ -58,7 +58,8 @@ def read(prompt: str, sentences: list[list[Token]], network: Network | None = No
 
 def _spans(sentence: list[Token], tags: list[int]) -> Found:
     found: Found = {kind: {} for kind in KINDS}
-    kind, last = None, None
+    kind: str | None = None
+    last = None
     for i, (token, tag) in enumerate(zip(sentence, tags, strict=True)):
         previous, kind = kind, KINDS[(tag - 1) // 2] if tag and token.text != "," else None
         if tag % 2 or kind != previous:

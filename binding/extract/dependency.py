@@ -5,24 +5,14 @@ from dataclasses import dataclass, field
 from itertools import product
 
 from ..spec import Span, Spec
-from .lexicon import AMOUNTS, COUNTS, LOOKS, MEDIA, PLACES, PRONOUNS
+from .lexicon import ABSTRACT, AMOUNTS, COUNTS, LOOKS, MEDIA, PLACES, PRONOUNS, is_style
 from .prompt import Token
 
 _NOUNS = ("NOUN", "PROPN")
 _NEGATIONS = ("no", "not", "without", "never", "non")
-_EMPTY_VERBS = (
-    "is",
-    "are",
-    "was",
-    "were",
-    "be",
-    "being",
-    "been",
-    "says",
-    "saying",
-    "reads",
-    "made",
-)
+_QUOTING = ("says", "saying", "say", "reads")
+_EMPTY_VERBS = ("is", "are", "was", "were", "be", "being", "been", "made", *_QUOTING)
+_NOT_LOOKS = COUNTS | {"such", "other", "same", "own", "various", "different"}
 
 
 @dataclass(eq=False)
@@ -72,11 +62,11 @@ class _Reading:
 
     def attributes(self) -> Iterator[tuple[Span, Span]]:
         for node in self._nodes:
-            if node in self.entities or _is_negated(node) or node.text in COUNTS:
+            if node in self.entities or _is_negated(node) or node.text in _NOT_LOOKS:
                 continue
             first = _first_conjunct(node)
             if first.relation in ("amod", "compound") and first.head and _describes(first):
-                owners = [first.head]
+                owners = [] if node.find("obl") else [self._named_by(first.head)]
             elif _is_predicate(node):
                 owners = self._subjects(node)
             else:
@@ -137,7 +127,19 @@ class _Reading:
             return self._things(found[0])
         if node.head is None:  # a tag such as "holding an umbrella" is about the main subject
             return [n for n in self.entities if n.at < node.at][:1]
-        return self._bearers(node.head)
+        head = node.head
+        while self._follows_comma(node) and head.head and head.relation in ("conj", "appos"):
+            head = head.head
+        return self._bearers(head)
+
+    def _follows_comma(self, node: Node) -> bool:
+        """Whether a comma lies between a word and its head."""
+        return any(n.text == "," for n in self._nodes[node.head.at if node.head else 0 : node.at])
+
+    def _named_by(self, noun: Node) -> Node:
+        """The last noun of a name: "statue", for "cat" in "a gold cat statue"."""
+        inside = noun not in self.entities and noun.relation == "compound" and not _describes(noun)
+        return self._named_by(noun.head) if inside and noun.head else noun
 
     def _bearers(self, node: Node) -> list[Node]:
         """The entities that a modifier of `node` is about."""
@@ -151,6 +153,7 @@ class _Reading:
             node.find("nmod") if node.text in AMOUNTS | MEDIA and node not in self.entities else []
         )
         others = [n for n in node.find("conj") if not n.find("case", "cop", "nsubj")]
+        others = [n for n in others if not self._follows_comma(n) or _ends_in_and(n)]
         found = [thing for other in (*inner[:1], *others) for thing in self._things(other)]
         return [node, *found] if node in self.entities else found
 
@@ -159,6 +162,8 @@ class _Reading:
         while first.at:
             before = self._nodes[first.at - 1]
             if before.relation != "compound" or _describes(before) or not before.token.span:
+                break
+            if is_style(before.text):
                 break
             first = before
         return self._span(first, last)
@@ -186,6 +191,15 @@ def _first_conjunct(node: Node) -> Node:
     return _first_conjunct(node.head) if node.relation == "conj" and node.head else node
 
 
+def _ends_in_and(conjunct: Node) -> bool:
+    """Whether a conjunct is part of a list, "a, b and c", and not one of a row of tags."""
+
+    def has_and(node: Node) -> bool:
+        return bool(node.find("cc")) or any(map(has_and, node.find("conj")))
+
+    return has_and(_first_conjunct(conjunct))
+
+
 def _describes(modifier: Node) -> bool:
     """Whether a word before a noun says how the thing looks, and not what it is."""
     return modifier.relation == "amod" or modifier.upos == "ADJ" or modifier.text in LOOKS
@@ -207,7 +221,8 @@ def _is_predicate(node: Node) -> bool:
 
 
 def _is_place(node: Node) -> bool:
-    return node.text in PLACES and not node.find("amod", "compound", "nmod:poss")
+    described = any(n.text not in PLACES | {"far", "other"} for n in node.find("amod", "compound"))
+    return node.text in PLACES and not described and not node.find("nmod:poss")
 
 
 def _is_negated(node: Node) -> bool:
@@ -223,7 +238,9 @@ def _is_thing(node: Node) -> bool:
     first = _first_conjunct(node)
     if node.upos not in _NOUNS or first.relation in ("compound", "amod", "flat", "fixed", "case"):
         return False
-    if _is_negated(node) or _is_place(node) or _is_predicate(node):
+    if _is_negated(node) or _is_place(node) or _is_predicate(node) or node.text in ABSTRACT:
+        return False
+    if first.head and first.head.text in _QUOTING and first.head.at < first.at:
         return False
     markers = [case.text for case in first.find("case")]
     if node.upos == "PROPN" and markers == ["by"] and not first.find("det"):  # an artist

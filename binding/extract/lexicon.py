@@ -21,7 +21,14 @@ PLACES = _words(
     "left right top bottom front back side sides middle center centre edge end corner rear base "
     "foreground background distance"
 )
-AMOUNTS = _words("group pair couple bunch lot lots set number variety kind type collection")
+AMOUNTS = _words(
+    "group pair couple bunch lot lots set number variety kind type collection dozens hundreds"
+)
+# Nouns that name nothing that a picture could hold in one place.
+ABSTRACT = _words(
+    """night day daytime nighttime dawn dusk morning evening noon midnight time year years century
+    era future past life way ways fun work winter summer autumn theme effect effects words text"""
+)
 # Nouns that describe the noun after them.
 LOOKS = _words(
     """metal wood glass plastic rubber leather fabric stone brick marble steel iron gold silver
@@ -55,6 +62,22 @@ FOREIGN = _words(
     los las un una uno unos y con sobre del al um uma com em na e il gli di della een het en och
     ett w z ve bir"""
 )
+
+
+_SAME = {
+    "grey": "gray", "wooden": "wood", "golden": "gold", "blonde": "blond", "men": "man",
+    "women": "woman", "children": "child", "people": "person", "mice": "mouse", "feet": "foot",
+    "teeth": "tooth", "leaves": "leaf", "knives": "knife", "wolves": "wolf", "shelves": "shelf",
+    "lying": "lay", "lies": "lay", "lie": "lay", "has": "have", "seated": "sit", "sat": "sit",
+    "worn": "wear", "held": "hold", "hung": "hang", "stood": "stand", "1girl": "girl",
+    "2girls": "girl", "1boy": "boy", "2boys": "boy",
+}  # fmt: skip
+
+
+def stem(word: str) -> str:
+    """A rough form that a word shares with its inflections."""
+    bare = re.sub(r"(?<=...)(ing|ed|es|(?<!s)s|e)$", "", _SAME.get(word, word))
+    return re.sub(r"(?<=.)(.)\1$|(?<=..)[eiy]$", lambda match: match[1] or "", bare)
 
 
 def is_style(word: str) -> bool:

@@ -17,7 +17,9 @@ _SYNTAX = re.compile(
     r"|(?<![\w.])['\u2018](?!s\b)[^'\u2018\u2019\n]{1,300}['\u2019](?!\w))"
     rf"|(?P<hidden>{MARKUP}|\\\([^()]{{0,100}}\\\)"  # a tag's qualifier: saber \(fate\)
     r"|(?i:\b(?:in (?:the )?style of|style of|art by|inspired by|(?:trending|featured) on)\b"
-    rf"|(?<=[,;\n|]) {{0,3}}by (?!(?:an?|the|his|her|its|their)\b)){_CLAUSE})"
+    r"|\b(?:painted|drawn|illustrated|photographed|directed|designed) by (?!an? )"
+    r"|(?<=[,;\n|]) {0,3}(?:(?:shot|taken|captured|rendered) (?:on|with|by|using) |rendered in "
+    rf"|by (?!(?:an?|the|his|her|its|their)\b))){_CLAUSE})"
     r"|(?P<stop>(?<![^\W_])BREAK(?![^\W_])|(?<!\b\w)[.!?]+(?=[\s)]|$))"
     r"|(?P<comma>[,;:\n|\u2013\u2014\uff0c\u3001]| - )"
     r"|(?P<sign>(?<=\w)[-/](?=\w)|&)"
@@ -28,6 +30,9 @@ _WHOLLY_QUOTED = re.compile(r'\s*["\u201c]([^"\u201c\u201d]*)["\u201d][\s.]*')
 class Token(NamedTuple):
     text: str  # folded
     span: Span | None  # None for punctuation
+
+    def spelling(self, prompt: str) -> str:
+        return prompt[slice(*self.span)] if self.span else self.text
 
 
 def sentences(prompt: str) -> list[list[Token]]:
@@ -51,7 +56,8 @@ def _tokens(prompt: str) -> Iterator[Token | None]:
     """None ends a sentence."""
     quoted = _WHOLLY_QUOTED.fullmatch(prompt)  # pasted with its quotation marks
     marks = _SYNTAX.finditer(prompt, *(quoted.span(1) if quoted else ()))
-    items = [*((m.start(), 0, m) for m in marks), *((w.start, 1, w) for w in find_words(prompt))]
+    items: list[tuple[int, int, re.Match[str] | Span]] = [(m.start(), 0, m) for m in marks]
+    items += [(word.start, 1, word) for word in find_words(prompt)]
     covered = 0
     for start, _, item in sorted(items, key=lambda entry: entry[:2]):
         if isinstance(item, Span):

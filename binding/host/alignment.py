@@ -25,7 +25,8 @@ _NAME = rf"(?:(?!{_WEIGHT})(?:\\[()]|[^\s()<\[]))*"
 # A weight, or an embedding's name, is either spelt out whole by the pieces or absent whole.
 # Hosts differ on whether the name ends at a bracket.
 _UNIT = re.compile(
-    rf"(?P<markup>{_WEIGHT}|embedding:\s*{_NAME}(?P<tail>(?:[<\[]{_NAME})+)?)|.", re.DOTALL
+    rf"(?P<markup>{_WEIGHT}|embedding(?!{_WEIGHT}):\s*{_NAME}(?P<tail>(?:[<\[]{_NAME})+)?)|.",
+    re.DOTALL,
 )
 
 

@@ -82,7 +82,8 @@ def positive_bindings(guider: Any) -> tuple[list[tuple[dict[str, Any], Targets]]
     conds = [cond for cond in guider.conds.get("positive", []) if cond["uuid"] in own]
     if not any(KEY in cond for cond in conds):
         return None
-    bound, notes = [], []
+    bound = []
+    notes: list[str] = []
     for cond in conds:
         targets, tensor = Targets(), cond["cross_attn"]
         marked: tuple[Bindings, ...] = cond.get(KEY, ())

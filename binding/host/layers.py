@@ -1,7 +1,7 @@
 """Naming and choosing the blocks whose attention is read."""
 
 import re
-from typing import Literal
+from typing import Any, Literal
 
 from comfy.ldm.modules.attention import SpatialTransformer
 from torch import nn
@@ -19,7 +19,7 @@ def attention_blocks(network: nn.Module, attention: Attention) -> dict[tuple[str
         return {
             ("block", i): b for i, b in enumerate(network.get_submodule("joint_blocks").children())
         }
-    stages = {
+    stages: dict[str, Any] = {
         "input": network.input_blocks,
         "middle": [network.middle_block or []],
         "output": network.output_blocks,

@@ -15,6 +15,7 @@ import torch
 from comfy.quant_ops import QuantizedTensor
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.grad import conv2d_input
 
 from ..errors import BindingError
 
@@ -50,7 +51,7 @@ def input_gradient(layer: Any, shape: torch.Size, gradient: Tensor) -> Tensor:
     with torch.no_grad(), borrowed(layer, gradient) as (weight, _):
         if isinstance(layer, nn.Conv2d):
             geometry: Any = (layer.stride, layer.padding, layer.dilation, layer.groups)
-            return nn.grad.conv2d_input(shape, weight, gradient, *geometry)
+            return conv2d_input(shape, weight, gradient, *geometry)
         scale = getattr(layer, "scale_weight", None)  # scaled fp8 applies this after the cast
         return gradient @ (weight if scale is None else weight * scale.to(weight))
 

@@ -5,15 +5,16 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...binding.extract.lexicon import MEDIA, PLACES, PRONOUNS, is_style
+from ...binding.extract.lexicon import ABSTRACT, MEDIA, PLACES, PRONOUNS, is_style
 from ...binding.extract.prompt import Token, sentences
 from ...binding.spec import Span, Spec
-from . import factual, silver
+from . import factual, silver, typed
 from .generated import Writer, word_lists
 
 HELD_OUT = 1000  # FACTUAL training rows kept aside, to watch training by
-GENERATED = 30_000  # fresh each epoch
+GENERATED = 20_000  # fresh each epoch
 JOINED = 4_000
+_THINGS = ("seen", "person", "animal", "thing", "place", "plural", "clothes", "pair", "body")
 
 
 @dataclass(frozen=True)
@@ -50,32 +51,33 @@ def _example(spec: Spec, sentence: list[Token]) -> Example:
 
 
 class Corpus:
-    def __init__(self, data: Path, typed: Path, spacy_model: str) -> None:
+    def __init__(self, data: Path, prompts: Path, spacy_model: str, cache: Path) -> None:
         self._rng = random.Random(0)
         captions = list(factual.read(data / "factual" / "train.csv"))
         self._rng.shuffle(captions)
-        self.held_out = captions[:HELD_OUT]
-        self._words = word_lists()
-        self._captions = captions[HELD_OUT:]
-        prose = [*sorted(data.glob("compbench/*_train.txt")), data / "abc-6k.txt"]
-        short = [line for line in _lines(typed) if len(line) < 250]
-        modelled = [
-            *silver.label(
-                [line for file in prose for line in _lines(file)], spacy_model, tags=False
-            ),
-            *map(self._without_style_tags, silver.label(short, spacy_model, tags=True)),
-        ]
+        self.held_out, self._captions = captions[:HELD_OUT], captions[HELD_OUT:]
         self._fixed = [example for spec in self._captions for example in examples(spec)]
-        self._modelled = [example for spec in modelled for example in examples(spec)]
+
+        self._words = words = word_lists()
         names = Counter(s.text(e).lower() for s in self._captions for e in s.entities)
         looks = Counter(s.text(a).lower() for s in self._captions for _, a in s.attributes)
-        never = MEDIA | PLACES | PRONOUNS
-        self._words["seen"] = sorted(
-            n for n, k in names.items() if k > 1 and n not in never and not is_style(n)
+        never = MEDIA | PLACES | PRONOUNS | ABSTRACT
+        words["seen"] = sorted(n for n in names.keys() - never if names[n] > 1 and not is_style(n))
+        words["seen_look"] = sorted(
+            a for a in looks.keys() - names if looks[a] > 3 and " " not in a
         )
-        self._words["seen_look"] = sorted(
-            a for a, k in looks.items() if k > 3 and " " not in a and a not in names
-        )
+
+        prose = [
+            line for file in sorted(data.glob("compbench/*_train.txt")) for line in _lines(file)
+        ]
+        prose += _lines(data / "abc-6k.txt")[::2]  # its prompts come in near-equal pairs
+        by_users = list(silver.label(typed.choose(_lines(prompts)), spacy_model, cache))
+        things = {name.split()[-1] for kind in _THINGS for name in words[kind]}
+        modelled = [
+            *silver.label(prose, spacy_model, cache),
+            *typed.clean(by_users, things, set(words["aspect"]) | MEDIA),
+        ]
+        self._modelled = [example for spec in modelled for example in examples(spec)]
 
     def epoch(self, modelled_share: float) -> list[Example]:
         rng = self._rng
@@ -104,19 +106,6 @@ class Corpus:
                 out.relations | {(moved(s), moved(r), moved(o)) for s, r, o in spec.relations},
             )
         return out
-
-    def _without_style_tags(self, spec: Spec) -> Spec:
-        """The rules take "film grain", and a lone name after a comma, for things."""
-        styles, aspects = {s.lower() for s in self._words["style"]}, set(self._words["aspect"])
-
-        def is_thing(entity: Span) -> bool:
-            before, after = spec.prompt[: entity.start], spec.prompt[entity.end :]
-            name = spec.text(entity)
-            tag = (before.rpartition(",")[2] + name + after.partition(",")[0]).strip()
-            is_name = "," in before and tag == name and name.istitle()
-            return not (is_name or tag.lower() in styles or name.lower().split()[-1] in aspects)
-
-        return spec.only(filter(is_thing, spec.entities))
 
 
 def _lines(path: Path) -> list[str]:

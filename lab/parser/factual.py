@@ -5,37 +5,15 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ...binding.extract.lexicon import AMOUNTS, COUNTS, DETERMINERS, PRONOUNS
+from ...binding.extract.lexicon import AMOUNTS, COUNTS, DETERMINERS, PRONOUNS, stem
 from ...binding.extract.prompt import sentences
 from ...binding.spec import Span, Spec
 from ...binding.spec.words import word_keys
 
 Range = tuple[int, int]  # of tokens
 
-_FILLERS = {
-    "is",
-    "are",
-    "was",
-    "were",
-    "be",
-    "being",
-    "been",
-    "that",
-    "which",
-    "who",
-    "and",
-    "there",
-    "while",
-    "as",
-    "also",
-    "can",
-}
+_FILLERS = set("is are was were be being been that which who and there while as also can".split())
 _LEADS = DETERMINERS | COUNTS | PRONOUNS | {"very", "other", "all"}
-_SAME = {
-    "grey": "gray", "wooden": "wood", "golden": "gold", "blonde": "blond", "men": "man",
-    "women": "woman", "lying": "lay", "lies": "lay", "has": "have", "seated": "sit",
-    "worn": "wear", "held": "hold", "hung": "hang",
-}  # fmt: skip
 _PERSONS = {"guy", "someone", "somebody", "player", "kid"}
 
 
@@ -55,11 +33,6 @@ def read(path: Path) -> Iterator[Spec]:
                 yield _Alignment(row["caption"]).spec(graph)
             except _UnalignedError:
                 continue
-
-
-def _stem(word: str) -> str:
-    stem = re.sub(r"(?<=...)(ing|ed|es|s|e)$", "", _SAME.get(word, word))
-    return re.sub(r"(?<=.)(.)\1$|(?<=..)[eiy]$", lambda match: match[1] or "", stem)
 
 
 class _Alignment:
@@ -99,16 +72,19 @@ class _Alignment:
 
     def _take(self, text: str, near: int | None = None) -> Range:
         """Claim the free tokens that spell `text`. Only an attribute may occur more than once."""
-        stems = [_stem(word) for word in word_keys(text)]
-        words = [(i, _stem(t.text)) for i, t in enumerate(self._tokens) if t.span]
+        stems = [stem(word) for word in word_keys(text)]
+        words = [(i, stem(t.text)) for i, t in enumerate(self._tokens) if t.span]
         found = [
             (words[at][0], words[at + len(stems) - 1][0] + 1)
             for at in range(len(words) - len(stems) + 1)
-            if stems and [stem for _, stem in words[at : at + len(stems)]] == stems
+            if stems and [own for _, own in words[at : at + len(stems)]] == stems
         ]
         if not found and text == "person":
             found = [(i, i + 1) for i, word in enumerate(self._texts) if word in _PERSONS]
         found = [place for place in found if self._taken.isdisjoint(range(*place))]
+        if near is None:  # "haired" and "lining" are not the things "hair" and "line"
+            is_verb = re.compile("...(ed|ing)$").search
+            found = [p for p in found if is_verb(text) or not is_verb(self._texts[p[1] - 1])]
         if not found or (near is None and len(found) > 1):
             raise _UnalignedError
         place = min(found, key=lambda p: abs(p[1] - (near or 0)))
@@ -141,13 +117,13 @@ class _Alignment:
         return amount or word.isdigit() or word in _LEADS | _FILLERS
 
     def _words(self, gaps: list[Range], subject: Range, predicate: str, other: Range) -> Range:
-        wanted = {_stem(word) for word in predicate.split()}
+        wanted = {stem(word) for word in predicate.split()}
         if predicate == "have":
             wanted |= {"with", "of", "'s"}
         low, high = sorted([subject, other])
 
         def score(gap: Range) -> tuple[bool, bool, int, int]:
-            shared = len(wanted & {_stem(word) for word in self._texts[slice(*gap)]})
+            shared = len(wanted & {stem(word) for word in self._texts[slice(*gap)]})
             return shared > 0, low < gap < high, shared, -abs(high[0] - gap[1])
 
         best = max(gaps, key=score, default=None)

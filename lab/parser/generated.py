@@ -34,8 +34,8 @@ class Writer:
         ]
         self._rng.choices(forms, [5, 3, 5, 2, 3])[0]()
         self._styles(0.35, before=",")
-        found = map(frozenset, (self._entities, self._attributes, self._relations))
-        return Spec(self._text, *found)  # type: ignore[arg-type]
+        entities, attributes = frozenset(self._entities), frozenset(self._attributes)
+        return Spec(self._text, entities, attributes, frozenset(self._relations))
 
     def _scene(self) -> None:
         """a photo of a red cat sitting on a mat and a dog"""

@@ -1,10 +1,12 @@
 """Model-made labels: spaCy's parse, as Universal Dependencies, through the pack's rules."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from pathlib import Path
 
 import spacy
-from spacy.tokens import Doc
+import torch
+from spacy.tokens import Doc, DocBin
+from tqdm import tqdm
 
 from ...binding.extract import dependency
 from ...binding.extract.finish import without_style
@@ -19,24 +21,34 @@ _NAMES = {
 }  # fmt: skip
 
 
-def label(prompts: Iterable[str], model: str, tags: bool) -> Iterator[Spec]:
-    """With `tags`, each comma-separated part is parsed as a sentence of its own."""
-    nlp = spacy.load(model, disable=["ner", "lemmatizer"])
+def label(prompts: Iterable[str], model: str, cache: Path) -> Iterator[Spec]:
+    """One spec per sentence. Parsing is slow, so the parses are kept in the `cache` folder."""
     split = [(p, s) for p in prompts if not looks_foreign(p) for s in sentences(p)]
-
-    def document(words: list[str]) -> Doc:
-        starts: list[Any] = [i == 0 or (tags and words[i - 1] == ",") for i in range(len(words))]
-        return Doc(nlp.vocab, words, sent_starts=starts)
-
-    docs = (
-        document([prompt[slice(*t.span)] if t.span else t.text for t in s]) for prompt, s in split
-    )
-    for (prompt, sentence), doc in zip(split, nlp.pipe(docs, batch_size=256), strict=True):
+    texts = [tuple(token.spelling(prompt) for token in s) for prompt, s in split]
+    docs = _parse(texts, model, cache / f"{Path(model).name}.spacy")
+    for (prompt, sentence), doc in zip(split, docs, strict=True):
         spans = [token.span for token in sentence if token.span]
         text = " " * spans[0].start + prompt[spans[0].start : spans[-1].end]  # same offsets
         spec = dependency.read(text, [dependency.tree(sentence, universal(doc))])
         index = WordIndex(prompt)
         yield merge_mentions(without_style(spec, index), index)
+
+
+def _parse(texts: list[tuple[str, ...]], model: str, file: Path) -> list[Doc]:
+    store = DocBin().from_disk(file) if file.exists() else DocBin()
+    docs = {tuple(t.text for t in doc): doc for doc in store.get_docs(spacy.blank("en").vocab)}
+    if missing := sorted(set(texts) - docs.keys(), key=len):
+        nlp = spacy.load(model, disable=["ner", "lemmatizer"])
+        torch.set_float32_matmul_precision("medium")  # bf16 where the processor has it
+        for doc in nlp.pipe(
+            (Doc(nlp.vocab, list(words)) for words in tqdm(missing)), batch_size=64
+        ):
+            store.add(doc)
+        torch.set_float32_matmul_precision("highest")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        store.to_disk(file)
+        return _parse(texts, model, file)
+    return [docs[words] for words in texts]
 
 
 def universal(doc: Doc) -> list[tuple[str, int, str]]:

@@ -1,0 +1,92 @@
+import literal
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from semantic_binding.binding.guidance.losses import Losses
+from semantic_binding.binding.guidance.maps import joint_map, mean_map
+from semantic_binding.binding.guidance.presets import PRESETS, Settings, make_plan
+from semantic_binding.binding.guidance.step import MAX_LENGTH, Step
+from semantic_binding.binding.guidance.targets import Targets, Word
+
+TOKENS = 24
+positions = st.sets(st.integers(0, TOKENS - 1), min_size=1, max_size=3).map(tuple)
+words = st.lists(
+    st.builds(Word, st.sampled_from(["red", "Red", "on", "of"]), positions), min_size=1, max_size=3
+).map(tuple)
+
+
+@st.composite
+def targets(draw):
+    entities = draw(st.lists(words, min_size=1, max_size=5))
+    index = st.integers(0, len(entities) - 1)
+    attributes = draw(st.dictionaries(index, words))
+    relations = [
+        r for r in draw(st.lists(st.tuples(index, words, index), max_size=5)) if r[0] != r[2]
+    ]
+    return Targets(tuple(entities), tuple(attributes.items()), tuple(relations))
+
+
+@given(targets(), st.integers(1, 5), st.integers(2, 5), st.integers(0, 999), st.booleans())
+def test_each_loss_equals_the_papers_equations(targets, h, w, seed, joint):
+    generator = torch.Generator().manual_seed(seed)
+    logits = 3 * torch.randn(2, h, w, TOKENS + 9 * joint, generator=generator, dtype=torch.float64)
+    attention = logits.softmax(-1)[..., :TOKENS]  # joint rows do not sum to 1
+    expected = torch.stack([literal.losses(image, targets) for image in attention])
+    losses = Losses(targets, TOKENS, attention.device)
+    torch.testing.assert_close(losses(attention), expected, rtol=1e-7, atol=1e-9)
+    torch.testing.assert_close(losses(attention.float()), expected.float(), rtol=1e-4, atol=1e-4)
+
+
+@given(targets(), st.sampled_from([(1, 1), (3, 4)]))
+def test_maps_with_zeros_give_finite_losses_and_gradients(targets, grid):
+    attention = torch.zeros(1, *grid, TOKENS)
+    attention[..., 0] = 1
+    losses = Losses(targets, TOKENS, attention.device)(attention.requires_grad_())
+    assert losses.isfinite().all()
+    assert not torch.autograd.grad(losses.sum(), attention)[0].isnan().any()
+
+
+def test_joint_map_and_its_gradient_equal_the_full_softmax():
+    torch.manual_seed(0)
+    q, k = (torch.randn(2, 3, 50, 16, requires_grad=True) for _ in range(2))
+    expected = (q @ k.mT / 4).softmax(-1)[:, :, 7:, :7].mean(1)
+    actual, probe = joint_map(q, k, 7), torch.randn_like(expected)
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(a, (q, k), probe) for a in (actual, expected)))
+
+
+def test_joint_map_never_allocates_the_full_matrix():
+    q, k = (torch.randn(1, 1, 4096, 16, requires_grad=True) for _ in range(2))
+    with torch.profiler.profile(profile_memory=True) as profile:
+        joint_map(q, k, 8).square().sum().backward()
+    assert 0 < max(event.cpu_memory_usage for event in profile.events()) < 4096**2
+
+
+def test_maps_of_different_sizes_meet_on_the_coarsest_grid():
+    fine = torch.arange(8.0).view(1, 8, 1)
+    mean = mean_map({(2, 4): fine, (1, 2): torch.ones(1, 2, 1)}, 2)
+    assert mean.flatten().tolist() == [(2.5 + 1) / 2, (4.5 + 1) / 2]
+
+
+def test_step_rules():
+    gradient = torch.tensor(
+        [[3e-3, 4e-3], [0.0, 0.0], [torch.nan, 1.0], [torch.inf, 1.0], [30.0, 40.0]]
+    )
+    sigma, scale = torch.tensor(2.0), torch.tensor(5.0**-0.5)
+    move, finite = Step("gradient", 6).move(gradient, sigma, scale)
+    assert finite.tolist() == [True, True, False, False, True]
+    torch.testing.assert_close(move[0], 6 * (1 + sigma**2) * gradient[0])
+    assert not move[1:4].any()
+    assert move[4].norm() == pytest.approx(MAX_LENGTH * 2)
+    lengths = Step("length", 1.5).move(gradient, sigma, scale)[0].norm(dim=1)
+    assert lengths.tolist() == pytest.approx([3, 0, 0, 0, 3])
+
+
+@pytest.mark.parametrize(
+    ("preset", "window", "steps", "count"),
+    [("paper", 0.5, 50, 25), ("paper", 0.3, 10, 3), ("paper", 0.3, 1, 1), ("fast", 0.5, 20, 5)],
+)
+def test_the_window_counts_steps(preset, window, steps, count):
+    plan = make_plan(PRESETS[preset], 1, Settings(), window, Step("length", 1))
+    assert plan.guided_steps([9.0] * steps) == list(range(count))

@@ -1,0 +1,291 @@
+import logging
+
+import comfy.cldm.cldm
+import comfy.controlnet
+import comfy.model_management
+import comfy.ops
+import comfy.samplers
+import comfy.supported_models
+import literal
+import nodes
+import pytest
+import torch
+from comfy.patcher_extension import WrappersMP
+from comfy_extras.nodes_easycache import EasyCacheNode
+from hosted import (
+    CPU,
+    FAMILIES,
+    PROMPT,
+    TINY,
+    bound,
+    build,
+    distance,
+    guided,
+    inputs,
+    plain,
+    randomise,
+    stock,
+    tiny_clip,
+    tiny_model,
+)
+from semantic_binding.binding.errors import BindingError
+from semantic_binding.binding.guidance.step import Step
+from semantic_binding.binding.host import weights
+from semantic_binding.binding.host.conditioning import KEY
+from semantic_binding.nodes.rbind import ApplyRBind, RBindKSampler
+from semantic_binding.nodes.settings import RBindSettings
+
+
+def applied(model, preset="paper", strength=1.0):
+    return ApplyRBind.execute(model, preset, strength).args[0]
+
+
+def test_a_run_equals_algorithm_1_in_the_unit_variance_latent():
+    """SD1.5's schedule and step size. The reference is DDIM, written with alpha-bar."""
+    steps, cfg, alpha = 6, 3.0, 6.0
+    arguments = inputs(steps=steps, cfg=cfg)
+    model = build("SD15").model
+    positive, negative = (arguments[name][0][0].clone() for name in ("positive", "negative"))
+    targets = arguments["positive"][0][1][KEY][0].targets
+    sigmas = comfy.samplers.calculate_sigmas(model.model_sampling, "normal", steps)
+    alpha_bar = 1 / (1 + sigmas**2)
+
+    def network(z, i, context):
+        t = model.model_sampling.timestep(sigmas[i : i + 1]).float()
+        return literal.forward(model.diffusion_model, z, t, context, lambda _, __, n: n == 16)
+
+    z = torch.randn(1, 4, 16, 16, generator=torch.manual_seed(arguments["seed"]))
+    for i in range(steps):
+        for _ in range(2 if i < steps / 2 else 0):
+            z = z.detach().requires_grad_()
+            loss = literal.losses(network(z, i, positive)[1].view(4, 4, -1), targets).sum()
+            z = z - alpha * torch.autograd.grad(loss, z)[0]
+        with torch.no_grad():
+            conditional, unconditional = network(z, i, positive)[0], network(z, i, negative)[0]
+            noise = unconditional + cfg * (conditional - unconditional)
+            clean = (z - (1 - alpha_bar[i]).sqrt() * noise) / alpha_bar[i].sqrt()
+            z = alpha_bar[i + 1].sqrt() * clean + (1 - alpha_bar[i + 1]).sqrt() * noise
+    expected = model.process_latent_out(z)
+    assert distance(stock(arguments), expected) > 0.02
+    assert distance(guided(arguments)[0], expected) < 2e-4
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_strength_0_is_stock_and_strength_1_is_not(family):
+    arguments = inputs(family, size=(13, 18), batch=2, sampler_name="euler_ancestral")
+    before = stock(arguments)
+    samples, report = guided(arguments, strength=0)
+    assert torch.equal(samples, before)
+    assert report == "Not guided: strength is 0."
+    samples, report = guided(arguments, "balanced")
+    assert samples.isfinite().all()
+    assert not torch.equal(samples, before)
+    assert report.startswith("Guided")
+    assert torch.equal(stock(arguments), before)
+
+
+@pytest.mark.parametrize("family", ["SD15", "SD3"])
+def test_several_chunks(family):
+    positive = bound(tiny_clip(family), "cat " * 160 + PROMPT)
+    arguments = inputs(family, positive=positive, steps=2)
+    assert positive[0][0].shape[1] >= 3 * 77
+    assert not torch.equal(guided(arguments)[0], stock(arguments))
+
+
+def state(model):
+    return [
+        (
+            sorted(vars(m)),
+            [id(p) for p in m._parameters.values()],
+            len(m._forward_hooks),
+            len(m._forward_pre_hooks),
+        )
+        for m in model.model.modules()
+    ]
+
+
+@pytest.mark.parametrize("how", ["error", "cancel", "backward"])
+@pytest.mark.parametrize("family", ["SD15", "SD3.5"])
+def test_a_failed_or_cancelled_run_leaves_nothing_behind(family, how, monkeypatch):
+    arguments = inputs(family)
+    expected, before = stock(arguments), state(arguments["model"])
+    layers = [m for m in arguments["model"].model.modules() if isinstance(m, torch.nn.Linear)]
+
+    def fail(*_):
+        if how != "cancel":
+            raise ZeroDivisionError
+        comfy.model_management.interrupt_current_processing()
+
+    raised = (
+        comfy.model_management.InterruptProcessingException
+        if how == "cancel"
+        else ZeroDivisionError
+    )
+    with (
+        monkeypatch.context() as patch,
+        layers[9].register_forward_pre_hook((lambda *_: None) if how == "backward" else fail),
+    ):
+        patch.setattr(weights, "input_gradient", fail)
+        with pytest.raises(raised):
+            guided(arguments)
+    assert state(arguments["model"]) == before
+    assert torch.equal(stock(arguments), expected)
+
+
+def test_apply_equals_the_ksampler_and_is_not_applied_twice():
+    arguments = inputs()
+    expected = guided(arguments)[0]
+    patched = applied(applied(arguments["model"], "fast"))
+    assert torch.equal(stock(arguments | {"model": patched}), expected)
+    assert torch.equal(guided(arguments | {"model": patched})[0], expected)
+    assert torch.equal(stock(arguments | {"model": applied(patched, strength=0)}), stock(arguments))
+
+
+def test_a_patched_model_carries_nothing_to_the_next_prompt_or_size():
+    patched = applied(tiny_model("SD15"))
+    stock(inputs(model=patched))
+    second = inputs(size=(9, 24), positive=bound(tiny_clip("SD15"), "a green hat", "hat: green"))
+    assert torch.equal(stock(second | {"model": patched}), guided(second)[0])
+
+
+def test_other_packs_wrappers_still_run():
+    model, calls = tiny_model("SD15").clone(), []
+
+    def wrap(name):
+        return lambda executor, *a, **k: (calls.append(name), executor(*a, **k))[1]
+
+    def unet_wrapper(apply_model, call):
+        calls.append("gradient" if call["input"].requires_grad else "step")
+        return apply_model(call["input"], call["timestep"], **call["c"])
+
+    model.add_wrapper_with_key(WrappersMP.SAMPLER_SAMPLE, "before", wrap("before"))
+    model.set_model_unet_function_wrapper(unet_wrapper)
+    model = applied(model)
+    model.add_wrapper_with_key(WrappersMP.SAMPLER_SAMPLE, "after", wrap("after"))
+    stock(inputs(model=model, steps=2, cfg=1.0))
+    assert calls == ["before", "after", "gradient", "gradient", "step", "step"]
+
+
+def test_a_step_cache_does_not_answer_the_gradient_pass():
+    cached = EasyCacheNode.execute(tiny_model("SD15"), 3.0, 0.0, 1.0, False).args[0]
+    assert guided(inputs(model=cached, steps=8))[1].startswith("Guided 4 of 8 steps with 8 updates")
+
+
+def test_controlnet():
+    config = TINY["SD15"] | {"num_heads": 8, "hint_channels": 3, "dtype": torch.float32}
+    config.pop("out_channels")
+    arguments = inputs()
+    with torch.inference_mode():
+        network = randomise(comfy.cldm.cldm.ControlNet(**config, operations=comfy.ops.manual_cast))
+        control = comfy.controlnet.ControlNet(network, load_device=CPU)
+        positive, negative = nodes.ControlNetApplyAdvanced().apply_controlnet(
+            arguments["positive"],
+            arguments["negative"],
+            control,
+            torch.ones(1, 128, 128, 3),
+            1.0,
+            0.0,
+            1.0,
+        )
+    controlled = arguments | {"positive": positive, "negative": negative}
+    samples, report = guided(controlled)
+    assert "skipped" not in report
+    assert distance(samples, stock(controlled)) > 0.01
+    assert distance(samples, guided(arguments)[0]) > 0.01
+
+
+def test_nothing_to_bind_samples_normally_and_says_so():
+    arguments = inputs(
+        positive=bound(tiny_clip("SD15"), "masterpiece", ""), sampler_name="dpm_fast"
+    )
+    samples, report = guided(arguments)
+    assert torch.equal(samples, stock(arguments))
+    assert report == "Not guided: there is nothing to bind."
+
+
+def test_apply_lets_plain_conditioning_through_with_a_log_line(caplog):
+    arguments = inputs(positive=plain(tiny_clip("SD15"), PROMPT))
+    with caplog.at_level(logging.INFO):
+        samples = stock(arguments | {"model": applied(arguments["model"])})
+    assert torch.equal(samples, stock(arguments))
+    assert "has no bindings. Make it with Extract Bindings" in caplog.text
+
+
+def test_a_second_pass_is_guided_only_by_the_paper_preset():
+    arguments = inputs(denoise=0.5)
+    samples, report = guided(arguments, "balanced")
+    assert torch.equal(samples, stock(arguments))
+    assert report.startswith("Not guided: this run starts with too little noise")
+    assert guided(arguments, "paper")[1].startswith("Guided 2 of 4")
+    assert guided(arguments, "balanced", window=0.25)[1].startswith("Guided 1 of 4")
+    assert guided(inputs(denoise=0.0))[1] == "Not guided: the run has no steps."
+
+
+def test_the_window_counts_steps_on_sd3_with_karras():
+    assert guided(inputs("SD3", size=(4, 4), scheduler="karras", steps=8))[1].startswith(
+        "Guided 4 of 8"
+    )
+
+
+def test_an_unknown_architecture_is_refused_by_name():
+    with torch.inference_mode():
+        model = build("SDXLRefiner", TINY["SDXL"])
+    with pytest.raises(BindingError, match=r"SDXLRefiner architecture.*SD1.5, SD2, SDXL, SD3"):
+        applied(model)
+
+
+@pytest.mark.parametrize(
+    "layers", ["input.3", "input.7, output.0", "block.5", "nonsense!", "9" * 5000, "input.8-7"]
+)
+def test_a_layer_choice_that_matches_nothing_lists_the_layers(layers):
+    with pytest.raises(BindingError, match=r"matches no attention layer.*input\.1, input\.2"):
+        guided(inputs(), layers=layers)
+
+
+@pytest.mark.parametrize(
+    ("family", "layers", "read"),
+    [
+        ("SD15", " Input 1 - 4,middle, ", "input.1, input.2, input.4, middle.0"),
+        ("SD3", "0, block.4-9", "block.0, block.4, block.5"),
+    ],
+)
+def test_chosen_layers_are_read(family, layers, read):
+    assert f": {read})." in guided(inputs(family, steps=1), layers=layers)[1]
+
+
+def test_a_non_finite_update_is_skipped_for_that_image_and_reported():
+    def spoil(h, _):
+        if h.requires_grad:
+            h.register_hook(lambda g: torch.cat([g[:1], g[1:] * torch.nan]))
+        return h
+
+    model = tiny_model("SD15").clone()
+    model.set_model_input_block_patch(spoil)
+    arguments = inputs(batch=2)
+    samples, report = guided(arguments | {"model": model})
+    assert torch.equal(samples[0], guided(arguments)[0][0])
+    assert torch.equal(samples[1], stock(arguments)[1])
+    assert "Image 2: skipped 4 of the updates" in report
+    assert "Image 1" not in report
+
+
+def test_settings_node():
+    def settings(**changes):
+        defaults = {i.id: i.default for i in RBindSettings.define_schema().inputs} | {
+            "step_rule": "gradient"
+        }
+        return RBindSettings.execute(**defaults | changes).args[0]
+
+    @torch.inference_mode()
+    def run(chosen):
+        return RBindKSampler.execute(**inputs(), preset="paper", strength=1.0, settings=chosen).args
+
+    assert torch.equal(run(settings())[0]["samples"], guided(inputs())[0])
+    assert torch.equal(run(settings(step=12.0))[0]["samples"], guided(inputs(), strength=2.0)[0])
+    assert settings(step=2.0, step_rule="length").step == Step("length", 2.0)
+    assert settings(attribute_weight=2.0, relation_weight=0.0).weights == (1.0, 2.0, 0.0)
+    _, report, plot = run(settings(window=1.0, updates=3))
+    assert report.startswith("Guided 4 of 4 steps with 12 updates")
+    assert plot.shape[::3] == (1, 3)
+    with pytest.raises(BindingError, match="All three loss weights are 0"):
+        settings(focus_weight=0, attribute_weight=0, relation_weight=0)
