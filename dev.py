@@ -4,6 +4,7 @@
   demo [--prompt TEXT] [--out DIR] [--serve]   plain beside guided, on a real ComfyUI server
   test [pytest arguments]                      without arguments: lint, types and the tests
   extract FILE                                 the bindings of a file of prompts, as JSONL
+  bench quality|speed|compbench [--help]       the benchmarks
   train NAME ...                               a proving-ground model, or `builtin`
 
 The host is COMFYUI_DIR, else the ComfyUI around this pack, else a pinned download.
@@ -139,12 +140,14 @@ def test(arguments: list[str]) -> int:
 
 def main() -> int:
     command, *arguments = sys.argv[1:] or ["--help"]
-    if command not in ("demo", "test", "extract", "train"):
+    if command not in ("demo", "test", "extract", "bench", "train"):
         say(str(__doc__))
         return 0 if command in ("-h", "--help") else 2
     set_up()
     if command == "test":
         return test(arguments)
+    if command == "bench" and arguments[:1] in (["speed"], ["compbench"]):
+        pip("install", "-q", "diffusers~=0.44.0" if arguments[0] == "speed" else "timm")
     if command == "train" and arguments[:1] == ["builtin"]:
         pip("install", "-q", "spacy~=3.8", "spacy-curated-transformers<1")
         return lab("train_parser", arguments[1:])

@@ -14,11 +14,13 @@ ROOT = Path(__file__).resolve().parents[1]
 NAME = "semantic_binding"
 
 
-def load_pack() -> None:
-    """Make the pack and the host importable, and keep the host on the CPU."""
+def load_pack(use_gpu: bool = False) -> None:
+    """Make the pack and the host importable. The host stays on the CPU unless told otherwise."""
     sys.path[:] = [p for p in sys.path if Path(p).resolve() not in (ROOT, ROOT / "lab")]
     sys.path.insert(0, os.environ["COMFYUI_DIR"])
-    importlib.import_module("comfy.cli_args").args.cpu = True
+    options = importlib.import_module("comfy.cli_args").args
+    options.cpu = not (use_gpu and importlib.import_module("torch").cuda.is_available())
+    options.use_pytorch_cross_attention = True
     spec = importlib.util.spec_from_file_location(NAME, ROOT / "__init__.py")
     assert spec is not None
     assert spec.loader is not None
@@ -27,5 +29,5 @@ def load_pack() -> None:
 
 
 if __name__ == "__main__":
-    load_pack()
+    load_pack(use_gpu=sys.argv[1:3] == ["bench", "speed"])
     importlib.import_module(f"{NAME}.lab.{sys.argv[1]}").main(sys.argv[2:])

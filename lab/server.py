@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -70,16 +70,21 @@ class Server:
         raise ServerError(f"ComfyUI did not start. Its log ends:\n{log[-3000:]}")
 
 
+def copy_pack(custom_nodes: Path) -> Path:
+    pack = custom_nodes / "semantic-binding"
+    pack.mkdir(parents=True)
+    for name in PACK_FILES:
+        copy = shutil.copytree if (ROOT / name).is_dir() else shutil.copy
+        copy(ROOT / name, pack / name)
+    return pack
+
+
 @contextmanager
-def serve(*options: str) -> Iterator[Server]:
+def serve(*options: str, install: Callable[[Path], Path] = copy_pack) -> Iterator[Server]:
     """Everything the server writes goes to a temporary folder, never into the host's."""
     with tempfile.TemporaryDirectory(prefix="semantic-binding-") as scratch:
         base = Path(scratch)
-        pack = base / "custom_nodes" / "semantic-binding"
-        pack.mkdir(parents=True)
-        for name in PACK_FILES:
-            copy = shutil.copytree if (ROOT / name).is_dir() else shutil.copy
-            copy(ROOT / name, pack / name)
+        pack = install(base / "custom_nodes")
         shutil.copytree(ROOT / "lab" / "ground", pack.with_name("proving-ground"))
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))

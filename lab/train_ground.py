@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from ..binding.host.capture import Capture
+from ..binding.host.capture import Capture, CrossCapture, JointCapture
+from ..binding.host.families import Family
 from ..binding.host.layers import choose_blocks
 from .ground import models, scenes
 from .muon import Muon
@@ -95,15 +96,19 @@ def batch_loss(recipe: models.Recipe, model: Any, clip: Any, batch: Batch) -> tu
     sigma = schedule.sigmas[(torch.rand(BATCH) ** 0.6 * (len(schedule.sigmas) - 1)).round().long()]
     noisy = schedule.noise_scaling(sigma, torch.randn_like(batch.pictures), batch.pictures)
     context = models.text_encoder(clip)(batch.ids)[0]
-    attention = recipe.family["attention"]
-    blocks = choose_blocks(network, attention, recipe.family["layers"])
-    capture = Capture(network, attention, blocks, recipe.tokens)
+    family = Family(**recipe.family)
+    blocks = choose_blocks(network, family, family.layers)
+    capture: Capture = (
+        JointCapture(network, blocks, noisy, {"c_crossattn": context}, stop=False)
+        if family.joint_blocks
+        else CrossCapture(blocks, recipe.tokens, stop=False)
+    )
     options: dict[str, Any] = {}
-    with capture.reading(options, stop=False):
+    with capture.reading(options, None):
         clean = model.apply_model(noisy, sigma, c_crossattn=context, transformer_options=options)
     error = F.mse_loss(clean, batch.pictures, reduction="none").mean((1, 2, 3))
     # The velocity's error, so that low noise levels, where edges are drawn, count too.
-    error = error * (sigma.clamp_min(0.3) ** -2 + (attention == "cross"))
+    error = error * (sigma.clamp_min(0.3) ** -2 + (not family.joint_blocks))
     maps = capture.mean() + 1e-8
     columns = maps / maps.sum((1, 2), keepdim=True)
     return error.mean(), -(batch.regions * columns.log()).sum() / batch.regions.sum()
@@ -137,7 +142,8 @@ def train(name: str, steps: int) -> dict[str, Tensor]:
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="dev.py train", description=__doc__)
     parser.add_argument("name", choices=models.RECIPES)
-    parser.add_argument("--steps", type=int, default=4000)
+    parser.add_argument("--steps", type=int, help="default: those of the committed weights")
     args = parser.parse_args(argv)
-    weights = {key: value.half() for key, value in train(args.name, args.steps).items()}
+    steps = args.steps or models.RECIPES[args.name].steps
+    weights = {key: value.half() for key, value in train(args.name, steps).items()}
     save_file(weights, models.WEIGHTS / f"{args.name}.safetensors")

@@ -1,14 +1,21 @@
 """The nodes: schemas and tooltips. Ids, input names and their order are the public interface."""
 
 from comfy_api.latest import ComfyExtension, io
+from server import PromptServer
 
+from . import route
 from .bindings import EditBindings, EncodeBindings, ExtractBindings
+from .inspection import InspectBindings
 from .llm import FromLLM, LLMPrompt
 from .rbind import ApplyRBind, RBindKSampler
 from .settings import RBindSettings
+from .structure import StructureDiffusion
 
 
 class SemanticBinding(ComfyExtension):
+    def __init__(self) -> None:  # older hosts do not call on_load
+        PromptServer.instance.routes.post(route.PATH)(route.edit)
+
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return [
             ExtractBindings,
@@ -16,7 +23,9 @@ class SemanticBinding(ComfyExtension):
             FromLLM,
             EditBindings,
             EncodeBindings,
+            StructureDiffusion,
             ApplyRBind,
             RBindKSampler,
             RBindSettings,
+            InspectBindings,
         ]

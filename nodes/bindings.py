@@ -8,7 +8,7 @@ from comfy_api.latest import io
 
 from ..binding.extract import EXTRACTORS, extract
 from ..binding.host.conditioning import Conditioning, encode
-from ..binding.spec import Spec, apply_edits
+from ..binding.spec import Spec, apply_edits, to_text
 from .sockets import CATEGORY, SpecType, prompt_input, shown, spec_outputs
 
 
@@ -45,7 +45,8 @@ class EditBindings(io.ComfyNode):
             node_id="SemBindEdit",
             display_name="Edit Bindings",
             category=CATEGORY,
-            description="Corrects the reading of a prompt.",
+            description="Corrects the reading of a prompt, by clicking words or in text.",
+            is_output_node=True,
             inputs=[
                 SpecType.Input("spec", tooltip="From Extract Bindings."),
                 io.String.Input(
@@ -61,7 +62,10 @@ class EditBindings(io.ComfyNode):
 
     @classmethod
     def execute(cls, spec: Spec, edits: str) -> io.NodeOutput:
-        return shown(apply_edits(spec, edits))
+        edited = apply_edits(spec, edits)
+        text = to_text(edited)
+        source = {"prompt": spec.prompt, "bindings": to_text(spec), "edits": edits}
+        return io.NodeOutput(edited, text, ui={"text": [text], "source": [source]})
 
 
 class EncodeBindings(io.ComfyNode):

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..binding.guidance.losses import NAMES
 
-_WIDTH, _PANEL, _MARGIN = 512, 128, 28
-_COLOURS = ("#56b4e9", "#e69f00", "#5fd0a8")
+_WIDTH, _PANEL, _MARGIN = 512, 112, 28
+_COLOURS = ("#56b4e9", "#e69f00", "#5fd0a8", "#e58fc4")
 _INK = "#dddddd"
 
 

@@ -35,7 +35,9 @@ def _rbind_inputs() -> list[Any]:
 def _ksampler_inputs() -> list[Any]:
     stock = comfy.samplers.KSampler
     return [
-        io.Model.Input("model", tooltip="An SD1.5, SD2, SDXL, SD3 or SD3.5 model."),
+        io.Model.Input(
+            "model", tooltip="Stable Diffusion, Flux, Chroma, Z-Image, Qwen-Image or Krea 2."
+        ),
         io.Int.Input(
             "seed",
             default=0,
@@ -88,7 +90,7 @@ class ApplyRBind(io.ComfyNode):
     def execute(
         cls, model: Any, preset: str, strength: float, settings: Settings | None = None
     ) -> io.NodeOutput:
-        return io.NodeOutput(patch_model(model, preset, strength, settings or Settings()))
+        return io.NodeOutput(patch_model(model, PRESETS[preset], strength, settings or Settings()))
 
 
 class RBindKSampler(io.ComfyNode):
@@ -118,6 +120,6 @@ class RBindKSampler(io.ComfyNode):
         settings: Settings | None = None,
         **stock: Any,
     ) -> io.NodeOutput:
-        latent, report = sample(model, preset, strength, settings or Settings(), stock)
+        latent, report = sample(model, PRESETS[preset], strength, settings or Settings(), stock)
         text = str(report)
         return io.NodeOutput(latent, text, plot_losses(report.losses), ui=ui.PreviewText(text))

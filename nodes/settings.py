@@ -13,6 +13,7 @@ _WEIGHTS = {
     "focus_weight": "Makes every object appear, each in a place of its own.",
     "attribute_weight": "Draws each attribute to its object and away from the others.",
     "relation_weight": "Draws a relation's words to both objects and keeps the two apart.",
+    "direction_weight": "Makes left, right, above and below hold. Not used by the paper preset.",
 }
 
 
@@ -62,7 +63,15 @@ class RBindSettings(io.ComfyNode):
                     "layers",
                     default="",
                     tooltip="Whose attention to read, such as input.7-8, output.3-5 on a UNet or "
-                    "block.5-12 on SD3. Empty keeps the model's.",
+                    "block.5-12 on a transformer. Empty keeps the model's.",
+                ),
+                io.Int.Input(
+                    "noise_candidates",
+                    default=0,
+                    min=0,
+                    max=64,
+                    tooltip="How many start noises to score, keeping the best. 1 always keeps the "
+                    "seed's own. 0 keeps the preset's number.",
                 ),
             ],
             outputs=[SettingsType.Output(display_name="settings", tooltip="For an R-Bind node.")],
@@ -76,12 +85,20 @@ class RBindSettings(io.ComfyNode):
         step: float,
         step_rule: StepRule,
         layers: str,
+        noise_candidates: int,
         **weight: float,
     ) -> io.NodeOutput:
         weights = tuple(weight[name] for name in _WEIGHTS)
         if not any(weights):
-            raise BindingError("All three loss weights are 0. Raise one, or set strength to 0.")
+            raise BindingError("All the loss weights are 0. Raise one, or set strength to 0.")
         own_step = Step(step_rule, step) if step else None
         return io.NodeOutput(
-            Settings(weights, window or None, updates or None, own_step, layers.strip() or None)
+            Settings(
+                weights,
+                window or None,
+                updates or None,
+                own_step,
+                layers.strip() or None,
+                noise_candidates or None,
+            )
         )

@@ -18,7 +18,7 @@ def prompt_input() -> Any:
 
 def spec_outputs() -> list[Any]:
     return [
-        SpecType.Output("spec", display_name="spec", tooltip="The prompt and its bindings."),
+        SpecType.Output(display_name="spec", tooltip="The prompt and its bindings."),
         io.String.Output("spec_text", display_name="text", tooltip="The bindings in text form."),
     ]
 

@@ -50,11 +50,11 @@ def attribute(A, targets):  # Eq. 9, 11, 12
 def relation(A, targets):  # Eq. 13, 14, 15
     E = [averaged(A, entity) for entity in targets.entities]
     total = A.new_zeros(())
-    for s_i, r_i, o_i in targets.relations:
+    for s_i, r_i, o_i, _ in targets.relations:
         words = [averaged(A, [word]) for word in r_i]
         total = total + max(D(E[s_i], word) + D(word, E[o_i]) for word in words)
         distances = []
-        for s_j, r_j, o_j in targets.relations:
+        for s_j, r_j, o_j, _ in targets.relations:
             same_words = [w.text.lower() for w in r_i] == [w.text.lower() for w in r_j]
             if s_i != s_j and o_i != o_j and not same_words:
                 R_i, R_j = averaged(A, r_i), averaged(A, r_j)
@@ -72,25 +72,25 @@ def losses(attention, targets):
     return torch.stack([focus(A, h, w, targets), attribute(A, targets), relation(A, targets)])
 
 
-def forward(network, z, timestep, context, reads, y=None):
+def forward(run, reads, layout=None):
     """A whole forward pass with full softmax matrices: the output and A (B, positions, T).
 
-    reads(options, number, positions) says whether to read the numbered text attention.
+    run(options) calls the model. reads(options, number, positions) says whether to read the
+    numbered text attention. A joint one has a layout: its length, its text and image slices.
     """
-    maps, seen, tokens = [], [], context.shape[1]
+    maps, seen = [], []
 
-    def attend(_, q, k, v, heads, *, transformer_options, **kwargs):
-        q, k, v = (t.reshape(len(t), t.shape[1], heads, -1).transpose(1, 2) for t in (q, k, v))
+    def attend(_, q, k, v, heads, mask=None, *, transformer_options, skip_reshape=False, **kwargs):
+        assert mask is None
+        if not skip_reshape:
+            q, k, v = (t.reshape(len(t), t.shape[1], heads, -1).transpose(1, 2) for t in (q, k, v))
         weights = (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1)
-        is_joint = hasattr(network, "joint_blocks") and k.shape[2] == tokens + grid[0] * grid[1]
-        if is_joint or k.shape[2] == tokens:
-            text = weights[:, :, tokens if is_joint else 0 :, :tokens]
+        if k.shape[2] == (layout[0] if layout else 77):
+            text = weights[:, :, layout[2], layout[1]] if layout else weights
             if reads(transformer_options, len(seen), text.shape[2]):
                 maps.append(text.mean(1))
             seen.append(text)
         return (weights @ v).transpose(1, 2).flatten(2)
 
-    grid = [-(-side // getattr(network, "patch_size", 1)) for side in z.shape[2:]]
-    options = {"optimized_attention_override": attend}
-    out = network(z, timestep, context=context, y=y, transformer_options=options)
+    out = run({"optimized_attention_override": attend})
     return out, torch.stack(maps).mean(0)

@@ -14,11 +14,10 @@ from hosted import (
     latent,
     plain,
     stock,
-    tiny_clip,
-    tiny_model,
 )
 from semantic_binding.binding.errors import BindingError
 from semantic_binding.binding.host.conditioning import positive_bindings
+from tiny import tiny_clip, tiny_model
 
 OTHER = ("a green hat", "hat: green")
 

@@ -4,10 +4,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from semantic_binding.binding.guidance.losses import Losses
-from semantic_binding.binding.guidance.maps import joint_map, mean_map
+from semantic_binding.binding.guidance.maps import joint_attention, mean_map
 from semantic_binding.binding.guidance.presets import PRESETS, Settings, make_plan
 from semantic_binding.binding.guidance.step import MAX_LENGTH, Step
-from semantic_binding.binding.guidance.targets import Targets, Word
+from semantic_binding.binding.guidance.targets import Relation, Targets, Word
 
 TOKENS = 24
 positions = st.sets(st.integers(0, TOKENS - 1), min_size=1, max_size=3).map(tuple)
@@ -24,7 +24,9 @@ def targets(draw):
     relations = [
         r for r in draw(st.lists(st.tuples(index, words, index), max_size=5)) if r[0] != r[2]
     ]
-    return Targets(tuple(entities), tuple(attributes.items()), tuple(relations))
+    return Targets(
+        tuple(entities), tuple(attributes.items()), tuple(Relation(*r) for r in relations)
+    )
 
 
 @given(targets(), st.integers(1, 5), st.integers(2, 5), st.integers(0, 999), st.booleans())
@@ -34,8 +36,10 @@ def test_each_loss_equals_the_papers_equations(targets, h, w, seed, joint):
     attention = logits.softmax(-1)[..., :TOKENS]  # joint rows do not sum to 1
     expected = torch.stack([literal.losses(image, targets) for image in attention])
     losses = Losses(targets, TOKENS, attention.device)
-    torch.testing.assert_close(losses(attention), expected, rtol=1e-7, atol=1e-9)
-    torch.testing.assert_close(losses(attention.float()), expected.float(), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(losses(attention)[:, :3], expected, rtol=1e-7, atol=1e-9)
+    torch.testing.assert_close(
+        losses(attention.float())[:, :3], expected.float(), rtol=1e-4, atol=1e-4
+    )
 
 
 @given(targets(), st.sampled_from([(1, 1), (3, 4)]))
@@ -47,19 +51,30 @@ def test_maps_with_zeros_give_finite_losses_and_gradients(targets, grid):
     assert not torch.autograd.grad(losses.sum(), attention)[0].isnan().any()
 
 
-def test_joint_map_and_its_gradient_equal_the_full_softmax():
+@pytest.mark.parametrize("mask_shape", [None, (2, 1, 50), (50, 50), (2, 3, 50, 50)])
+def test_joint_attention_and_its_gradient_equal_the_full_softmax(mask_shape):
     torch.manual_seed(0)
-    q, k = (torch.randn(2, 3, 50, 16, requires_grad=True) for _ in range(2))
-    expected = (q @ k.mT / 4).softmax(-1)[:, :, 7:, :7].mean(1)
-    actual, probe = joint_map(q, k, 7), torch.randn_like(expected)
+    q, k, v = (torch.randn(2, 3, 50, 16, requires_grad=True) for _ in range(3))
+    mask = None if mask_shape is None else torch.rand(mask_shape) > 0.5
+    logits = q @ k.mT / 4
+    if mask is not None:
+        logits = logits.masked_fill(~(mask[:, None] if mask.ndim == 3 else mask), -torch.inf)
+    weights = logits.softmax(-1)
+    expected = (weights @ v, weights[:, :, 9:45, :7].mean(1))
+    actual, probes = (
+        joint_attention(q, k, v, mask, slice(9, 45), 7),
+        [*map(torch.randn_like, expected)],
+    )
     torch.testing.assert_close(actual, expected)
-    torch.testing.assert_close(*(torch.autograd.grad(a, (q, k), probe) for a in (actual, expected)))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(a, (q, k, v), probes) for a in (actual, expected))
+    )
 
 
-def test_joint_map_never_allocates_the_full_matrix():
+def test_joint_attention_never_allocates_the_full_matrix():
     q, k = (torch.randn(1, 1, 4096, 16, requires_grad=True) for _ in range(2))
     with torch.profiler.profile(profile_memory=True) as profile:
-        joint_map(q, k, 8).square().sum().backward()
+        joint_attention(q, k, k, None, slice(8, None), 8)[1].square().sum().backward()
     assert 0 < max(event.cpu_memory_usage for event in profile.events()) < 4096**2
 
 
@@ -89,4 +104,4 @@ def test_step_rules():
 )
 def test_the_window_counts_steps(preset, window, steps, count):
     plan = make_plan(PRESETS[preset], 1, Settings(), window, Step("length", 1))
-    assert plan.guided_steps([9.0] * steps) == list(range(count))
+    assert list(plan.schedule([9.0] * steps)) == list(range(count))

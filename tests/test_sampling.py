@@ -12,32 +12,15 @@ import pytest
 import torch
 from comfy.patcher_extension import WrappersMP
 from comfy_extras.nodes_easycache import EasyCacheNode
-from hosted import (
-    CPU,
-    FAMILIES,
-    PROMPT,
-    TINY,
-    bound,
-    build,
-    distance,
-    guided,
-    inputs,
-    plain,
-    randomise,
-    stock,
-    tiny_clip,
-    tiny_model,
-)
+from hosted import PROMPT, applied, bound, distance, guided, inputs, plain, stock
 from semantic_binding.binding.errors import BindingError
 from semantic_binding.binding.guidance.step import Step
 from semantic_binding.binding.host import weights
 from semantic_binding.binding.host.conditioning import KEY
-from semantic_binding.nodes.rbind import ApplyRBind, RBindKSampler
+from semantic_binding.lab import random_models
+from semantic_binding.nodes.rbind import RBindKSampler
 from semantic_binding.nodes.settings import RBindSettings
-
-
-def applied(model, preset="paper", strength=1.0):
-    return ApplyRBind.execute(model, preset, strength).args[0]
+from tiny import FAMILIES, TINY, build, tiny_clip, tiny_model
 
 
 def test_a_run_equals_algorithm_1_in_the_unit_variance_latent():
@@ -52,7 +35,10 @@ def test_a_run_equals_algorithm_1_in_the_unit_variance_latent():
 
     def network(z, i, context):
         t = model.model_sampling.timestep(sigmas[i : i + 1]).float()
-        return literal.forward(model.diffusion_model, z, t, context, lambda _, __, n: n == 16)
+        return literal.forward(
+            lambda options: model.diffusion_model(z, t, context, transformer_options=options),
+            lambda _, __, positions: positions == 16,
+        )
 
     z = torch.randn(1, 4, 16, 16, generator=torch.manual_seed(arguments["seed"]))
     for i in range(steps):
@@ -172,12 +158,14 @@ def test_a_step_cache_does_not_answer_the_gradient_pass():
 
 
 def test_controlnet():
-    config = TINY["SD15"] | {"num_heads": 8, "hint_channels": 3, "dtype": torch.float32}
+    config = TINY["SD15"][1] | {"num_heads": 8, "hint_channels": 3, "dtype": torch.float32}
     config.pop("out_channels")
     arguments = inputs()
     with torch.inference_mode():
-        network = randomise(comfy.cldm.cldm.ControlNet(**config, operations=comfy.ops.manual_cast))
-        control = comfy.controlnet.ControlNet(network, load_device=CPU)
+        network = random_models.randomise(
+            comfy.cldm.cldm.ControlNet(**config, operations=comfy.ops.manual_cast)
+        )
+        control = comfy.controlnet.ControlNet(network, load_device=torch.device("cpu"))
         positive, negative = nodes.ControlNetApplyAdvanced().apply_controlnet(
             arguments["positive"],
             arguments["negative"],
@@ -229,7 +217,7 @@ def test_the_window_counts_steps_on_sd3_with_karras():
 
 def test_an_unknown_architecture_is_refused_by_name():
     with torch.inference_mode():
-        model = build("SDXLRefiner", TINY["SDXL"])
+        model = random_models.build("SDXLRefiner", TINY["SDXL"][1])
     with pytest.raises(BindingError, match=r"SDXLRefiner architecture.*SD1.5, SD2, SDXL, SD3"):
         applied(model)
 
@@ -283,9 +271,9 @@ def test_settings_node():
     assert torch.equal(run(settings())[0]["samples"], guided(inputs())[0])
     assert torch.equal(run(settings(step=12.0))[0]["samples"], guided(inputs(), strength=2.0)[0])
     assert settings(step=2.0, step_rule="length").step == Step("length", 2.0)
-    assert settings(attribute_weight=2.0, relation_weight=0.0).weights == (1.0, 2.0, 0.0)
+    assert settings(attribute_weight=2.0, relation_weight=0.0).weights == (1.0, 2.0, 0.0, 1.0)
     _, report, plot = run(settings(window=1.0, updates=3))
     assert report.startswith("Guided 4 of 4 steps with 12 updates")
     assert plot.shape[::3] == (1, 3)
-    with pytest.raises(BindingError, match="All three loss weights are 0"):
-        settings(focus_weight=0, attribute_weight=0, relation_weight=0)
+    with pytest.raises(BindingError, match="All the loss weights are 0"):
+        settings(focus_weight=0, attribute_weight=0, relation_weight=0, direction_weight=0)

@@ -2,14 +2,15 @@ import comfy.sd1_clip
 import nodes
 import pytest
 import torch
-from hosted import PROMPT, WIDTH, bound, plain, tiny_clip
+from hosted import PROMPT, bound, plain
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 from semantic_binding.binding.errors import BindingError
 from semantic_binding.binding.host.conditioning import KEY
-from semantic_binding.binding.host.tokens import locate_targets
+from semantic_binding.binding.host.tokens import locate_prompt, locate_targets
 from semantic_binding.binding.spec import Span, Spec, find_words
+from tiny import WIDTH, tiny_clip
 
 ENCODERS = {
     "SD1.5": ("SD15",),
@@ -59,7 +60,9 @@ def spelt_at(clip, prompt, positions):
 def word_positions(clip, prompt, spans):
     tokens = clip.tokenize(prompt, return_word_ids=True)
     spec = Spec(prompt, frozenset(spans))
-    targets, _ = locate_targets(clip, spec, tokens, plain(clip, prompt)[0][0].shape[1])
+    targets, _ = locate_targets(
+        locate_prompt(clip, prompt, tokens, plain(clip, prompt)[0][0].shape[1]), spec
+    )
     return [word.positions for (word,) in targets.entities]
 
 
@@ -177,3 +180,24 @@ def test_annotating_refuses_another_text(clip, other):
 def test_annotating_refuses_another_clip():
     with pytest.raises(BindingError, match="same CLIP"):
         bound(tiny_clip("SD15"), conditioning=plain(tiny_clip("SDXL"), PROMPT))
+
+
+@pytest.mark.parametrize(
+    "family", ["Flux", "Chroma", "Flux2", "Klein", "ZImage", "QwenImage", "Krea2"]
+)
+@pytest.mark.parametrize("word", ["user", "image", "crimson", "café", "assistant"])
+def test_a_words_positions_are_where_the_encoder_first_feels_it(family, word):
+    """Templates hold some of these words too. T5 looks both ways, so there the text is checked."""
+    clip, prompt = tiny_clip(family), f"a (red:1.2) 猫 \\(x\\) hat,\n{word} on a mat"
+    ((tensor, extra),) = bound(clip, prompt, word)
+    (positions,) = (found.positions for found in extra[KEY][0].targets.entities[0])
+    assert torch.equal(tensor, plain(clip, prompt)[0][0])
+    key, (tokens,) = [*clip.tokenize(prompt).items()][-1]
+    tokenizer = getattr(clip.tokenizer, getattr(clip.tokenizer, "clip", key)).tokenizer
+    kept = tokens[len(tokens) - tensor.shape[1] :]
+    assert tokenizer.decode([kept[p][0] for p in positions]).strip() == word
+    if key != "t5xxl":
+        other = plain(clip, prompt.replace(word, "zebra"))[0][0]
+        length = min(other.shape[1], tensor.shape[1])
+        differs = (other[0, :length] - tensor[0, :length]).abs().amax(1) > 1e-3
+        assert int(differs.nonzero()[0]) == positions[0]

@@ -1,13 +1,16 @@
 """The host may overwrite a weight once it has released it. Here it always does, with NaN."""
 
+import comfy.hooks
 import comfy.model_patcher
 import comfy.ops
+import comfy.quant_ops
 import comfy.sd
 import pytest
 import torch
-from hosted import bound, build, distance, gradients, latent, tiny_clip, tiny_model
+from hosted import bound, distance, gradients, latent
 from semantic_binding.binding.errors import BindingError
 from semantic_binding.binding.host import weights
+from tiny import build, tiny_clip, tiny_model
 
 
 @pytest.fixture
@@ -38,7 +41,7 @@ def poison(monkeypatch):
 
 
 @torch.inference_mode()
-def with_lora(model):
+def lora_for(model):
     generator, lora = torch.Generator().manual_seed(1), {}
     for key, weight in model.model.state_dict().items():
         if key.startswith("diffusion_model") and key.endswith(".weight") and weight.ndim in (2, 4):
@@ -48,7 +51,12 @@ def with_lora(model):
             lora[f"{name}.lora_up.weight"] = 0.2 * torch.randn(
                 len(weight), 2, *ones, generator=generator
             )
-    return comfy.sd.load_lora_for_models(model, None, lora, 1.0, 0.0)[0]
+    return lora
+
+
+@torch.inference_mode()
+def with_lora(model):
+    return comfy.sd.load_lora_for_models(model, None, lora_for(model), 1.0, 0.0)[0]
 
 
 @pytest.fixture
@@ -65,7 +73,7 @@ def low_vram(monkeypatch):
 
 
 @pytest.mark.parametrize("lora", [False, True])
-@pytest.mark.parametrize("family", ["SD15", "SDXL", "SD3.5"])
+@pytest.mark.parametrize("family", ["SD15", "SDXL", "SD3.5", "Flux", "ZImage", "QwenImage"])
 def test_released_weights_do_not_reach_the_gradient(family, lora, poison, low_vram):
     with torch.inference_mode():
         resident, streamed = build(family), build(family)
@@ -148,6 +156,104 @@ def test_fp8_gradient_equals_that_of_the_weights_dequantized(kind):
     assert distance(actual, expected) < 1e-3
 
 
+@pytest.mark.parametrize(
+    "form", ["float8_e5m2", "nvfp4", "mxfp8", "int8_tensorwise", "convrot_w4a4", "asym_w4a8_int8"]
+)
+def test_quantized_gradient_equals_that_of_the_weights_dequantized(form, poison):
+    if form not in comfy.quant_ops.QUANT_ALGOS:
+        pytest.skip(f"this host has no {form}")
+    layout = comfy.quant_ops.QUANT_ALGOS[form]["comfy_tensor_layout"]
+    with torch.inference_mode():
+        dense = build("ZImage")
+        model = build("ZImage", operations=comfy.ops.mixed_precision_ops({}, torch.float32))
+        model.model.diffusion_model.load_state_dict(dense.model.diffusion_model.state_dict())
+        for name, layer in model.model.diffusion_model.layers.named_modules():
+            if hasattr(layer, "in_features"):
+                weight = comfy.quant_ops.QuantizedTensor.from_float(layer.weight.data, layout)
+                layer.weight = torch.nn.Parameter(weight, requires_grad=False)
+                layer.quant_format, layer.layout_type = form, layout
+                expected = weight.dequantize()
+                if form == "nvfp4":
+                    scale = torch.linspace(0.5, 1.5, layer.in_features)
+                    layer.pre_quant_scale = torch.nn.Parameter(scale, requires_grad=False)
+                    expected = expected * scale
+                dense.model.diffusion_model.layers.get_submodule(name).weight.copy_(expected)
+    conditioning, x = bound(tiny_clip("ZImage")), [latent(dense)]
+    ((expected, _),) = gradients(dense, conditioning, x)
+    assert distance(gradients(model, conditioning, x)[0][0], expected) < 1e-3
+    poison()
+    assert distance(gradients(model, conditioning, x)[0][0], expected) < 1e-3
+
+
+@pytest.mark.parametrize("storage", [torch.bfloat16, torch.float16, torch.float8_e4m3fn])
+def test_weights_cast_for_each_call(storage, poison):
+    with torch.inference_mode():
+        dense, model = build("Flux"), build("Flux", operations=comfy.ops.manual_cast)
+        for mine, theirs in zip(model.model.modules(), dense.model.modules(), strict=True):
+            if isinstance(mine, torch.nn.Linear):
+                mine.weight = torch.nn.Parameter(mine.weight.to(storage), requires_grad=False)
+                theirs.weight.copy_(mine.weight)
+    conditioning, x = bound(tiny_clip("Flux")), [latent(dense)]
+    ((expected, _),) = gradients(dense, conditioning, x)
+    poison()
+    assert distance(gradients(model, conditioning, x)[0][0], expected) < 1e-4
+
+
+def test_a_bf16_model_has_nearly_the_fp32_gradient():
+    with torch.inference_mode():
+        half = build("Flux", dtype=torch.bfloat16)
+    (actual, _), (expected, _) = (
+        gradients(m, bound(tiny_clip("Flux")), [latent(m)], weights=(0, 1, 1, 0))[0]
+        for m in (half, tiny_model("Flux"))
+    )
+    assert torch.cosine_similarity(actual.flatten(), expected.flatten(), 0) > 0.98
+
+
+def test_gguf_style_layers():
+    """As in ComfyUI-GGUF: the stored weight is packed, and only the layer's own method reads it."""
+
+    class Operations(comfy.ops.manual_cast):
+        class Linear(comfy.ops.manual_cast.Linear):
+            def is_ggml_quantized(self):
+                return True
+
+            def cast_bias_weight(self, like):
+                shape = (self.out_features, self.in_features)
+                return self.weight.view(shape).to(like) / 128, self.bias
+
+            def forward_comfy_cast_weights(self, x):
+                return torch.nn.functional.linear(x, *self.cast_bias_weight(x))
+
+    with torch.inference_mode():
+        dense, model = build("Flux"), build("Flux", operations=Operations)
+        for mine, theirs in zip(model.model.modules(), dense.model.modules(), strict=True):
+            if isinstance(mine, torch.nn.Linear):
+                packed = (mine.weight * 128).round().clamp(-127, 127).to(torch.int8)
+                mine.weight = torch.nn.Parameter(packed.flatten(), requires_grad=False)
+                theirs.weight.copy_(packed / 128)
+    (actual, _), (expected, _) = (
+        gradients(m, bound(tiny_clip("Flux")), [latent(m)])[0] for m in (model, dense)
+    )
+    assert distance(actual, expected) < 1e-4
+
+
+@pytest.mark.parametrize("kind", ["hook", "bypass"])
+def test_a_lora_that_is_not_merged(kind, poison):
+    if kind == "bypass" and not hasattr(comfy.sd, "load_bypass_lora_for_models"):
+        pytest.skip("this host has no bypass LoRA")
+    with torch.inference_mode():
+        merged, model = with_lora(build("SD15")), build("SD15", operations=comfy.ops.manual_cast)
+        conditioning, x = bound(tiny_clip("SD15")), [latent(model)]
+        ((expected, _),) = gradients(merged, conditioning, x)
+        if kind == "bypass":
+            model = comfy.sd.load_bypass_lora_for_models(model, None, lora_for(model), 1.0, 0.0)[0]
+        else:
+            hooks = comfy.hooks.create_hook_lora(lora_for(model), 1.0, 0.0)
+            conditioning = comfy.hooks.set_hooks_for_conditioning(conditioning, hooks)
+    poison()
+    assert distance(gradients(model, conditioning, x)[0][0], expected) < 1e-3
+
+
 def own_linear(gain):
     class Operations(comfy.ops.manual_cast):
         class Linear(comfy.ops.manual_cast.Linear):
@@ -168,7 +274,7 @@ def test_another_packs_layer_is_used_only_if_its_weight_tells_the_whole_story():
 
 @pytest.mark.parametrize(
     ("attribute", "value", "reason"),
-    [("forward", lambda x: x, "bypass LoRA"), ("padding_mode", "circular", "tiling node")],
+    [("forward", lambda x: x, "has replaced it"), ("padding_mode", "circular", "tiling node")],
 )
 def test_a_layer_changed_by_another_node_is_refused_by_name(attribute, value, reason):
     with torch.inference_mode():

@@ -20,10 +20,13 @@ Found = dict[str, dict[int, Span]]  # by kind, then by last token
 
 @cache
 def load() -> Network:
-    # Making the layers draws random numbers, which belong to the host.
-    with safe_open(WEIGHTS, "pt") as file, torch.random.fork_rng(devices=[]):
-        network = Network(file.metadata()["vocabulary"].split("\n"))
-        network.load_state_dict({key: file.get_tensor(key) for key in file.keys()})  # noqa: SIM118
+    # On the meta device, making the layers draws none of the host's random numbers.
+    with safe_open(WEIGHTS, "pt") as file:
+        with torch.device("meta"):
+            network = Network(file.metadata()["vocabulary"].split("\n"))
+        state = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
+    network.load_state_dict(state, assign=True)
+    network.float()
     return network.eval()
 
 

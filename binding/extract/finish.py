@@ -4,10 +4,11 @@ from dataclasses import replace
 
 from ..spec import MAX_ENTITIES, Span, Spec
 from ..spec.words import WordIndex
-from .lexicon import COUNTS, DETERMINERS, PERSONAL, PRONOUNS, is_style
+from .lexicon import COUNTS, DETERMINERS, MEDIA, PERSONAL, PLACES, PRONOUNS, is_style
 from .mentions import merge_mentions
 
 _MAX_PHRASE = 24  # words
+_REGIONS = PLACES - {"top", "base"}  # those two are things as often
 
 
 def finish(spec: Spec) -> Spec:
@@ -17,12 +18,21 @@ def finish(spec: Spec) -> Spec:
         notes.append(f"Only the first {MAX_ENTITIES} of {len(spec.entities)} entities were kept.")
     spec = merge_mentions(spec.only(sorted(spec.entities)[:MAX_ENTITIES]), index)
     spec = spec.only(e for e in spec.entities if index.head(e) not in PRONOUNS - PERSONAL)
+    described = {entity for entity, _ in spec.attributes}
+    spec = spec.only(e for e in spec.entities if e in described or not _is_frame(index, e))
     if not spec.entities:
         notes.append("Nothing to bind: no object was found in the prompt.")
     whole = (0, len(index.keys))
     phrases = {index.bounds(p) for p in spec.phrases} or _scene_graph_phrases(spec, index)
     kept = (index.span(a, b) for a, b in phrases if 1 < b - a <= _MAX_PHRASE and (a, b) != whole)
     return replace(spec, phrases=frozenset(kept), notes=tuple(notes))
+
+
+def _is_frame(index: WordIndex, entity: Span) -> bool:
+    """Whether a noun names the picture ("this image") or a region of it ("the background")."""
+    first, stop = index.bounds(entity)
+    noun, lead = index.head(entity), index.keys[first - 1] if first else ""
+    return stop - first == 1 and (noun in _REGIONS or (noun in MEDIA and lead in ("this", "the")))
 
 
 def without_style(spec: Spec, index: WordIndex) -> Spec:

@@ -29,13 +29,16 @@ ABSTRACT = _words(
     """night day daytime nighttime dawn dusk morning evening noon midnight time year years century
     era future past life way ways fun work winter summer autumn theme effect effects words text"""
 )
+COLOURS = _words(
+    """red green blue yellow black white grey gray brown beige orange pink purple teal navy
+    turquoise cream tan lavender crimson violet cyan magenta maroon gold golden silver blonde
+    blond auburn aqua amber scarlet indigo"""
+)
 # Nouns that describe the noun after them.
-LOOKS = _words(
-    """metal wood glass plastic rubber leather fabric stone brick marble steel iron gold silver
-    copper bronze brass chrome paper cardboard ceramic porcelain concrete wool silk satin velvet
-    cotton denim lace fur straw crystal clay wicker granite neon orange pink purple teal navy
-    turquoise cream tan lavender crimson violet cyan magenta maroon red green blue yellow
-    black white grey gray brown beige square oval round"""
+LOOKS = COLOURS | _words(
+    """metal wood glass plastic rubber leather fabric stone brick marble steel iron copper bronze
+    brass chrome paper cardboard ceramic porcelain concrete wool silk satin velvet cotton denim
+    lace fur straw crystal clay wicker granite neon square oval round"""
 )
 
 # Words about the picture, not about a thing in it. They are never entities or attributes.

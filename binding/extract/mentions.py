@@ -1,59 +1,79 @@
-"""Making one entity of a thing's several mentions: pronouns, and "the cat" after "a cat"."""
+"""Making one entity of a thing's several mentions: "a cat", then "the cat", then "it"."""
 
 from dataclasses import replace
 
 from ..spec import Span, Spec
 from ..spec.words import WordIndex
-from .lexicon import PERSONAL, PRONOUNS
+from .lexicon import COLOURS, COUNTS, LOOKS, PERSONAL, POSSESSIVES, PRONOUNS
 
 _MALE = frozenset(["man", "boy", "guy", "1boy", "king", "gentleman", "father", "prince"])
 _FEMALE = frozenset(["woman", "girl", "lady", "1girl", "queen", "mother", "princess"])
-_PEOPLE = _MALE | _FEMALE | {"person", "child", "people", "men", "women", "children"}
+_CROWDS = frozenset(["people", "men", "women", "children", "girls", "boys", "2girls", "2boys"])
+_PEOPLE = _MALE | _FEMALE | _CROWDS | {"person", "child"}
+_KNOWN = POSSESSIVES | {"the", "this", "that", "these", "those", "both"}
+_NEW = COUNTS | {"a", "an", "another", "other", "some", "more", "second", "third"}
+# Two mentions that each have a word of the same kind, and not the same word, are two things.
+_RIVALS = (
+    COLOURS,
+    LOOKS - COLOURS | {"wooden", "metallic"},
+    frozenset(["left", "right", "front", "back", "top", "bottom", "first", "second"]),
+    frozenset(["big", "large", "small", "little", "tiny", "huge", "tall", "short", "long"]),
+    frozenset(["old", "young", "new", "adult", "baby"]),
+)
 
 
 def merge_mentions(spec: Spec, index: WordIndex) -> Spec:
-    """Move each later mention's bindings to the first. A pronoun with no antecedent stays."""
+    """Move each later mention's bindings to the first, where only one earlier entity fits."""
     words = {e: index.keys[slice(*index.bounds(e))] for e in spec.entities}
     described: dict[Span, dict[int, str]] = {entity: {} for entity in spec.entities}
     for entity, attribute in spec.attributes:
         described[entity].update({i: index.keys[i] for i in range(*index.bounds(attribute))})
+    looks = {entity: set(found.values()) for entity, found in described.items()}
     partners: dict[Span, set[Span]] = {entity: set() for entity in spec.entities}
     for subject, _, other in spec.relations:
         partners[subject].add(other)
         partners[other].add(subject)
     objects = {other for _, _, other in spec.relations}
+    # With several people, "long hair, red hair" may be two heads of hair.
+    people = [name[-1] for name in words.values() if name[-1] in _PEOPLE or name[-1][0].isdigit()]
+    several = len(set(people)) > 1 or any(p in _CROWDS or p[0] in "23456" for p in people)
+    several |= "BREAK" in spec.prompt or sum(p[0] == "1" for p in people) > 1
 
     first: dict[Span, Span] = {}
     earlier: list[Span] = []
     for entity in sorted(spec.entities):
         related = {first.get(partner, partner) for partner in partners[entity]}
         candidates = [e for e in earlier if e not in related]
-        head, at = words[entity][-1], index.bounds(entity)[0] - 1
-        if head in PRONOUNS:
-            fitting = [e for e in candidates if _agrees(head, words[e][-1])]
+        name, at = words[entity], index.bounds(entity)[0] - 1
+        if name[-1] in PRONOUNS:
+            fitting = [e for e in candidates if _agrees(name[-1], words[e][-1])]
             candidates = [e for e in fitting if e not in objects][-1:] or fitting[-1:]
         else:
-            own = set()
-            while at in described[entity]:
-                own.add(described[entity][at])
+            while at in described[entity] or (at - 1 in described[entity] and at > 0):
                 at -= 1
-            definite = at >= 0 and index.keys[at] == "the"
-            same = (
-                e
-                for e in candidates
-                if definite and words[e][-len(words[entity]) :] == words[entity]
+            lead = index.keys[at] if at >= 0 else ""
+            is_new = (
+                lead in _NEW or lead.isdigit() or (several and lead not in _KNOWN - POSSESSIVES)
             )
-            candidates = [e for e in same if own <= set(described[e].values())]
+            same = [] if is_new else [e for e in candidates if words[e][-len(name) :] == name]
+            candidates = [e for e in same if not _clash(looks[entity], looks[e])]
         first[entity] = candidates[0] if len(candidates) == 1 else entity
         if first[entity] == entity:
             earlier.append(entity)
+        looks[first[entity]] |= looks[entity]
     relations = ((first[s], r, first[o]) for s, r, o in spec.relations)
+    # An attribute said twice of one thing counts once.
+    said = {(first[e], spec.text(a).lower()): a for e, a in sorted(spec.attributes, reverse=True)}
     return replace(
         spec,
         entities=frozenset(first.values()),
-        attributes=frozenset((first[e], a) for e, a in spec.attributes),
+        attributes=frozenset((entity, span) for (entity, _), span in said.items()),
         relations=frozenset((s, r, o) for s, r, o in relations if s != o),
     )
+
+
+def _clash(mine: set[str], theirs: set[str]) -> bool:
+    return any(mine & kind and theirs & kind and not mine & kind <= theirs for kind in _RIVALS)
 
 
 def _agrees(pronoun: str, noun: str) -> bool:

@@ -1,8 +1,9 @@
-"""R-Bind's three losses, for all bindings and all images of a batch at once.
+"""R-Bind's three losses and the direction term, for all bindings and all images of a batch at once.
 
 Shapes: B batch, h x w = I image positions, T text tokens, N groups of tokens.
 """
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -11,8 +12,10 @@ from torch import Tensor
 
 from .targets import Targets, Words
 
-NAMES = ("focus", "attribute", "relation")
+NAMES = ("focus", "attribute", "relation", "direction")
 FLOOR = 1e-8
+# The direction term. Distances are shares of the picture's side.
+MARGIN, SIDEWAYS, DIRECTION_SCALE = 0.25, 0.5, 10.0
 
 
 def normalise(x: Tensor) -> Tensor:
@@ -52,7 +55,20 @@ def focus_loss(attention: Tensor, entity_maps: Tensor) -> Tensor:
 class Losses:
     """The losses for one set of targets. Everything that the image does not change is done here."""
 
-    def __init__(self, targets: Targets, tokens: int, device: torch.device) -> None:
+    def __init__(
+        self,
+        targets: Targets,
+        tokens: int,
+        device: torch.device,
+        directed: bool = False,
+        enough: float = math.inf,
+    ) -> None:
+        """The defaults give the paper's losses.
+
+        With `directed`, a relation that has a direction gets that term in place of Eq. 13.
+        A binding whose loss is below -`enough` holds, and is pushed no further. Once all of an
+        image's bindings hold, so does its focus loss, unless that is all that some entity has.
+        """
         groups: list[Words] = list(targets.entities)
 
         def group(words: Words) -> int:
@@ -71,14 +87,20 @@ class Losses:
             codes = tensor([[column.index(value) for value in column] for column in columns])
             return (codes[:, :, None] != codes[:, None]).all(0)
 
-        self._entities = len(groups)
-        self._pairs = self._triples = None
+        self._entities, self._enough = len(groups), enough
+        bound = {e for e, _ in targets.attributes} | {e for r in targets.relations for e in r[::2]}
+        self._may_stop = enough < math.inf and len(bound) == len(groups)
+        self._pairs = self._triples = self._directions = None
         if targets.attributes:
             e, a = zip(*targets.attributes, strict=True)
             others = differ(e, [frozenset(_lower(words)) for words in a])
             self._pairs = (tensor(e), tensor([*map(group, a)]), each_word(a), others)
-        if targets.relations:
-            e1, r, e2 = zip(*targets.relations, strict=True)
+        placed = [relation for relation in targets.relations if directed and relation.direction]
+        if placed:
+            e1, _, e2, ways = zip(*placed, strict=True)
+            self._directions = (tensor(e1), tensor(e2), tensor(ways))
+        if rest := [relation for relation in targets.relations if relation not in placed]:
+            e1, r, e2, _ = zip(*rest, strict=True)
             others = differ(e1, [*map(_lower, r)], e2)
             self._triples = (tensor(e1), tensor([*map(group, r)]), tensor(e2), each_word(r), others)
         members = torch.zeros(len(groups), tokens)
@@ -87,30 +109,61 @@ class Losses:
         self._members = members.to(device)
 
     def __call__(self, attention: Tensor) -> Tensor:
-        """Focus, attribute and relation losses (B, 3) of attention (B, h, w, T)."""
+        """The losses (B, len(NAMES)) of attention (B, h, w, T)."""
         members = self._members.to(attention.dtype)
         maps = (members / members.sum(1, keepdim=True)) @ attention.flatten(1, 2).mT
         focus = focus_loss(attention, maps[:, : self._entities])
-        distances, none = pairwise_kl(normalise(maps)), torch.zeros_like(focus)
-        attribute = attribute_loss(distances, *self._pairs) if self._pairs else none
-        relation = relation_loss(distances, *self._triples) if self._triples else none
-        return torch.stack([focus, attribute, relation], 1)
+        distances, none = pairwise_kl(normalise(maps)), focus.new_zeros(len(focus), 0)
+        attribute = attribute_losses(distances, *self._pairs) if self._pairs else none
+        relation = relation_losses(distances, *self._triples) if self._triples else none
+        direction = none
+        if self._directions:
+            grids = maps[:, : self._entities].unflatten(-1, attention.shape[1:3])
+            direction = direction_losses(centres(grids), *self._directions)
+        terms = [attribute.clamp_min(-self._enough), relation.clamp_min(-self._enough), direction]
+        if self._may_stop:
+            holds = (torch.cat([attribute, relation], 1) < -self._enough).all(1) & (
+                direction == 0
+            ).all(1)
+            focus = torch.where(holds, focus.detach(), focus)
+        return torch.stack([focus, *(term.sum(1) for term in terms)], 1)
 
 
-def attribute_loss(d: Tensor, e: Tensor, a: Tensor, words: Tensor, others: Tensor) -> Tensor:
+def centres(maps: Tensor) -> Tensor:
+    """Down and right (..., 2), as shares of the side, of maps (..., h, w).
+
+    Squaring keeps a faint background from drawing every centre to the middle.
+    """
+    weights = normalise(normalise(maps.flatten(-2)).square()).view_as(maps)
+
+    def along(totals: Tensor) -> Tensor:
+        count = totals.shape[-1]
+        return totals @ (torch.arange(count, device=maps.device).to(maps.dtype) + 0.5) / count
+
+    return torch.stack([along(weights.sum(-1)), along(weights.sum(-2))], -1)
+
+
+def direction_losses(centre: Tensor, e1: Tensor, e2: Tensor, ways: Tensor) -> Tensor:
+    """A hinge that ends once a subject's centre (B, entities, 2) is well along its direction."""
+    offset = centre[:, e1] - centre[:, e2]
+    along, across = (offset * ways).sum(-1), (offset * ways.flip(-1)).sum(-1).abs()
+    return DIRECTION_SCALE * (MARGIN - along + SIDEWAYS * across).relu()
+
+
+def attribute_losses(d: Tensor, e: Tensor, a: Tensor, words: Tensor, others: Tensor) -> Tensor:
     """R-Bind Eq. 9, 11 and 12. Rows of `e`, `a` and `words` index the distances d (B, N, N)."""
     together = d[:, e[:, None], words].amax(2)
-    return (together - _apart(d, others, (e, e), (e, a), (a, e), (a, a))).sum(1)
+    return together - _apart(d, others, (e, e), (e, a), (a, e), (a, a))
 
 
-def relation_loss(
+def relation_losses(
     d: Tensor, e1: Tensor, r: Tensor, e2: Tensor, words: Tensor, others: Tensor
 ) -> Tensor:
     """R-Bind Eq. 13 to 15. A triple with no other to compare uses its entities' distance alone."""
     together = (d[:, e1[:, None], words] + d[:, e2[:, None], words]).amax(2)
     apart = _apart(d, others, (e1, r), (e2, r), (r, e1), (r, e2), (e1, e1), (e2, e2))
     own = d[:, e1, e2]
-    return (together - torch.where(others.any(1), torch.minimum(own, apart), own)).sum(1)
+    return together - torch.where(others.any(1), torch.minimum(own, apart), own)
 
 
 def _apart(d: Tensor, others: Tensor, *terms: tuple[Tensor, Tensor]) -> Tensor:

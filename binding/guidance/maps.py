@@ -1,6 +1,6 @@
 """Image-to-text attention from queries and keys.
 
-Shapes: B batch, H heads, I image positions, T text tokens, D head width.
+Shapes: B batch, H heads, I image positions, T text tokens, N all tokens, D head width.
 """
 
 import torch
@@ -11,30 +11,49 @@ from torch.utils.checkpoint import checkpoint
 
 def split_heads(x: Tensor, heads: int) -> Tensor:
     """(B, N, H*D) to (B, H, N, D)."""
-    return x.unflatten(-1, (heads, -1)).transpose(1, 2)
+    return x.reshape(*x.shape[:2], heads, -1).transpose(1, 2)
 
 
-def cross_map(q: Tensor, k: Tensor, share: Tensor | float = 1.0) -> Tensor:
+def cross_map(
+    q: Tensor, k: Tensor, share: Tensor | None = None, bias: Tensor | None = None
+) -> Tensor:
     """Softmax of q (B, H, I, D) on k (B, H, T, D), times `share`, mean over heads: (B, I, T)."""
     logits = q.float() @ (k.float() * q.shape[-1] ** -0.5).mT
-    return (logits.softmax(-1) * share).mean(1)
+    weights = (logits if bias is None else logits + bias.float().clamp_min(-1e9)).softmax(-1)
+    if share is None:
+        return weights.mean(1)
+    return torch.einsum("bhit,bhi->bit", weights, share.float()) / q.shape[1]
 
 
-def joint_map(q: Tensor, k: Tensor, tokens: int) -> Tensor:
-    """The image-to-text slice (B, I, T) of a joint softmax; q and k are (B, H, T+I, D).
+def joint_attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, image: slice, tokens: int
+) -> tuple[Tensor, Tensor]:
+    """Attention's output for q, k, v (B, H, N, D), and its image-to-text slice (B, I, T).
 
     The slice is the softmax over the text keys alone, times the share of attention that the
-    text gets. Fused attention yields that share, with its gradient, when the values mark the
-    text keys. So no I x I matrix is made.
+    text gets. The one fused call yields that share, with its gradient, in an extra channel of
+    the values that marks the text keys. So no N x N matrix is made.
     """
-    image = q[:, :, tokens:]
-    is_text = torch.zeros_like(k)  # fused kernels want values as wide as the keys
-    is_text[:, :, :tokens, 0] = 1
-    share = F.scaled_dot_product_attention(image, k, is_text)[..., :1].float()
-    # Recomputing this small softmax is cheaper than keeping it for every head of every block.
-    return checkpoint(
-        cross_map, image, k[:, :, :tokens], share, use_reentrant=False, preserve_rng_state=False
+    width, bias = q.shape[-1], None
+    if mask is not None:
+        if mask.dtype == torch.bool:
+            mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill(~mask, -torch.inf)
+        mask = mask[None] if mask.ndim == 2 else mask
+        mask = mask[:, None] if mask.ndim == 3 else mask
+        bias = (mask if mask.shape[2] == 1 else mask[:, :, image])[..., :tokens]
+    # Fused kernels want the three equally wide, and a multiple of 8.
+    wide_q, wide_k, wide_v = (F.pad(x, (0, 8)) for x in (q, k, v))
+    wide_v[:, :, :tokens, width] = 1
+    out = F.scaled_dot_product_attention(wide_q, wide_k, wide_v, mask, scale=width**-0.5)
+    parts = (
+        wide_q[:, :, image, :width],
+        wide_k[:, :, :tokens, :width],
+        out[:, :, image, width],
+        bias,
     )
+    # Recomputing this small softmax is cheaper than keeping it for every head of every block.
+    attention = checkpoint(cross_map, *parts, use_reentrant=False, preserve_rng_state=False)
+    return out[..., :width], attention
 
 
 def mean_map(total_by_grid: dict[tuple[int, int], Tensor], count: int) -> Tensor:

@@ -1,23 +1,44 @@
 """Presets, the user's overrides, and the plan that they make with a model's defaults."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache, partial
 
+import torch
+from torch import Tensor
+
+from .losses import Losses
 from .step import Step
+from .targets import Targets
 
 
 @dataclass(frozen=True)
 class Preset:
-    updates: int
-    window_share: float  # of the model's own window
-    min_noise: float  # noise over signal, below which the layout is settled
+    """The defaults are the paper's."""
+
+    losses: Callable[[Targets, int, torch.device], Callable[[Tensor], Tensor]] = Losses
+    updates: int = 2
+    least_updates: int = 0  # in a whole run: a few-step model gets more in each step
+    window_share: float = 1.0  # of the model's own window
+    min_noise: float = 0.0  # noise over signal, below which the layout is settled
+    step_scale: float = 1.0
+    candidates: int = 1
+    max_entities: int | None = None
+    paper_layers: bool = True
 
 
-# 1.7 is just above the middle of Stable Diffusion's schedule: a pass at denoise 0.5 is left alone.
+_IMPROVED = Preset(
+    losses=partial(Losses, directed=True, enough=2.5),
+    # Just above the middle of Stable Diffusion's schedule: a pass at denoise 0.5 is left alone.
+    min_noise=1.7,
+    max_entities=8,
+    paper_layers=False,
+)
 PRESETS = {
-    "balanced": Preset(updates=2, window_share=1.0, min_noise=1.7),
-    "fast": Preset(updates=1, window_share=0.5, min_noise=1.7),
-    "paper": Preset(updates=2, window_share=1.0, min_noise=0.0),
+    "balanced": replace(_IMPROVED, least_updates=6, window_share=0.8, candidates=4),
+    "fast": replace(_IMPROVED, updates=1, least_updates=2, window_share=0.5),
+    "paper": Preset(),
 }
 
 
@@ -25,36 +46,60 @@ PRESETS = {
 class Settings:
     """R-Bind Settings. None leaves a value to the preset and the model."""
 
-    weights: tuple[float, ...] = (1.0, 1.0, 1.0)  # focus, attribute, relation
+    weights: tuple[float, ...] = (1.0, 1.0, 1.0, 1.0)  # in the order of losses.NAMES
     window: float | None = None
     updates: int | None = None
     step: Step | None = None
     layers: str | None = None
+    candidates: int | None = None
 
 
 @dataclass(frozen=True)
 class Plan:
+    preset: Preset
     weights: tuple[float, ...]
     window: float
-    min_noise: float
-    updates: int
     step: Step
+    candidates: int
 
-    def guided_steps(self, noise_over_signal: list[float]) -> list[int]:
-        """The steps of a run to guide, given each step's noise level."""
-        count = math.ceil(round(self.window * len(noise_over_signal), 6))
-        return [i for i, noise in enumerate(noise_over_signal[:count]) if noise > self.min_noise]
+    def schedule(self, noise_over_signal: list[float]) -> dict[int, int]:
+        """The number of updates in each guided step, given each step's noise level."""
+        preset, count = self.preset, math.ceil(round(self.window * len(noise_over_signal), 6))
+        steps = [i for i, noise in enumerate(noise_over_signal[:count]) if noise > preset.min_noise]
+        return {i: max(preset.updates, math.ceil(preset.least_updates / len(steps))) for i in steps}
+
+    def objective(self, targets: Targets) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+        """From attention (B, h, w, T): each image's weighted loss, and the losses (B, n)."""
+
+        @cache
+        def prepared(
+            tokens: int, device: torch.device
+        ) -> tuple[Callable[[Tensor], Tensor], Tensor]:
+            with torch.inference_mode(False):  # the choice of noise may come first
+                weights = torch.tensor(self.weights, dtype=torch.float32, device=device)
+                return self.preset.losses(targets, tokens, device), weights
+
+        def evaluate(attention: Tensor) -> tuple[Tensor, Tensor]:
+            losses, weights = prepared(attention.shape[-1], attention.device)
+            parts = losses(attention)
+            return parts @ weights, parts
+
+        return evaluate
 
 
 def make_plan(
     preset: Preset, strength: float, settings: Settings, window: float, step: Step
 ) -> Plan:
-    """`window` and `step` are the model's defaults. A window that the user set is kept whole."""
-    step = settings.step or step
+    """`window` and `step` are the model's defaults. What the user set is kept as it is."""
+    if settings.window:
+        preset = replace(preset, min_noise=0.0)
+    if settings.updates:
+        preset = replace(preset, updates=settings.updates, least_updates=0)
+    step = settings.step or replace(step, size=step.size * preset.step_scale)
     return Plan(
+        preset=preset,
         weights=settings.weights,
         window=settings.window or window * preset.window_share,
-        min_noise=0.0 if settings.window else preset.min_noise,
-        updates=settings.updates or preset.updates,
         step=replace(step, size=step.size * strength),
+        candidates=settings.candidates or preset.candidates,
     )

@@ -1,8 +1,11 @@
 """A spec in token positions: what the losses work on."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
+
+from ..spec.directions import Direction
 
 
 class Word(NamedTuple):
@@ -13,13 +16,20 @@ class Word(NamedTuple):
 Words = tuple[Word, ...]
 
 
+class Relation(NamedTuple):
+    subject: int
+    words: Words
+    object: int
+    direction: Direction | None = None
+
+
 @dataclass(frozen=True)
 class Targets:
     """R-Bind's three sets. Integers index `entities`; an entity's attributes are one entry."""
 
     entities: tuple[Words, ...] = ()
     attributes: tuple[tuple[int, Words], ...] = ()
-    relations: tuple[tuple[int, Words, int], ...] = ()
+    relations: tuple[Relation, ...] = ()
 
     def extended(self, other: "Targets", offset: int) -> "Targets":
         """These targets and those of a text whose tokens start at `offset`."""
@@ -28,20 +38,43 @@ class Targets:
         def moved(words: Words) -> Words:
             return tuple(Word(w.text, tuple(p + offset for p in w.positions)) for w in words)
 
+        relations = (Relation(s + count, moved(r), o + count, d) for s, r, o, d in other.relations)
         return Targets(
             (*self.entities, *map(moved, other.entities)),
             (*self.attributes, *((e + count, moved(a)) for e, a in other.attributes)),
-            (*self.relations, *((s + count, moved(r), o + count) for s, r, o in other.relations)),
+            (*self.relations, *relations),
         )
 
+    def most_useful(self, limit: int | None) -> tuple["Targets", list[str]]:
+        """At most `limit` entities, and the names of the rest.
+
+        Those with a direction or an attribute come first, then those in any relation; among
+        equals, the earliest.
+        """
+        worth = Counter({entity: 2 for entity, _ in self.attributes})
+        worth.update({e for r in self.relations for e in (r.subject, r.object)})
+        worth.update({e: 2 for r in self.relations if r.direction for e in (r.subject, r.object)})
+        ranked = sorted(range(len(self.entities)), key=lambda entity: -worth[entity])
+        number = {entity: i for i, entity in enumerate(sorted(ranked[:limit]))}
+        kept = Targets(
+            tuple(self.entities[entity] for entity in number),
+            tuple((number[e], words) for e, words in self.attributes if e in number),
+            tuple(
+                Relation(number[s], words, number[o], direction)
+                for s, words, o, direction in self.relations
+                if s in number and o in number
+            ),
+        )
+        return kept, [spell(words) for e, words in enumerate(self.entities) if e not in number]
+
     def describe(self) -> list[str]:
-        names = [_spell(entity) for entity in self.entities]
-        attributes = {entity: f": {_spell(words)}" for entity, words in self.attributes}
+        names = [spell(entity) for entity in self.entities]
+        attributes = {entity: f": {spell(words)}" for entity, words in self.attributes}
         return [
             *(name + attributes.get(entity, "") for entity, name in enumerate(names)),
-            *(f"{names[s]} > {_spell(words)} > {names[o]}" for s, words, o in self.relations),
+            *(f"{names[s]} > {spell(words)} > {names[o]}" for s, words, o, _ in self.relations),
         ]
 
 
-def _spell(words: Iterable[Word]) -> str:
+def spell(words: Iterable[Word]) -> str:
     return " ".join(word.text for word in words)

@@ -15,7 +15,7 @@ from ..spec.words import fold
 Pieces = list[tuple[int, str]]  # position, vocabulary entry
 Spelling = list[tuple[str, list[int]]]  # character, the positions that it is made of
 
-# CLIP's vocabulary writes bytes as characters: printable ones as they are, the rest from U+0100.
+# A byte-level vocabulary writes printable bytes as they are, and the rest from U+0100.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTES = {chr(b): b for b in _PRINTABLE} | {
     chr(0x100 + i): b for i, b in enumerate(b for b in range(0x100) if b not in _PRINTABLE)
@@ -30,7 +30,7 @@ _UNIT = re.compile(
 )
 
 
-def clip_text(pieces: Pieces) -> Spelling:
+def byte_text(pieces: Pieces) -> Spelling:
     """Byte-level pieces as characters. One character may take several tokens."""
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     spelling: Spelling = []
@@ -55,7 +55,16 @@ def t5_text(pieces: Pieces) -> Spelling:
     return spelling
 
 
-def align(prompt: str, spelling: Spelling) -> Iterator[tuple[int, int]]:
+def align_in_template(prompt: str, spelling: Spelling, template: str) -> Iterator[tuple[int, int]]:
+    """As `align`, for a tokenizer that puts the prompt into a chat template."""
+    head, spelt = _reduce(template.partition("{}")[0]), "".join(c for c, _ in spelling)
+    is_bare = spelt == _reduce(prompt)  # the prompt brought its own template
+    if not is_bare and not spelt.startswith(head):
+        raise _mismatch(spelt)
+    return align(prompt, spelling if is_bare else spelling[len(head) :], has_tail=True)
+
+
+def align(prompt: str, spelling: Spelling, has_tail: bool = False) -> Iterator[tuple[int, int]]:
     """Pairs of a character's index in the prompt and a position that holds it."""
     spelt = "".join(character for character, _ in spelling)
     cursor = at = 0
@@ -71,12 +80,18 @@ def align(prompt: str, spelling: Spelling) -> Iterator[tuple[int, int]]:
                 for _, positions in spelling[at : at + len(text)]:
                     yield from ((index, position) for position in positions)
                 at += len(text)
+            elif has_tail:  # a byte-level tokenizer has a token for every character
+                raise _mismatch(spelt[at:])
         cursor = stop
-    if at < len(spelt):
-        raise BindingError(
-            f'Encode Bindings cannot match the tokens "{spelt[at : at + 20]}" to the prompt. '
-            "Remove any unusual markup there, or the node that changes this CLIP's tokenizer."
-        )
+    if at < len(spelt) and not has_tail:
+        raise _mismatch(spelt[at:])
+
+
+def _mismatch(spelt: str) -> BindingError:
+    return BindingError(
+        f'Encode Bindings cannot match the tokens "{spelt[:20]}" to the prompt. '
+        "Remove any unusual markup there, or the node that changes this CLIP's tokenizer."
+    )
 
 
 def _reduce(text: str) -> str:

@@ -7,11 +7,16 @@ import torch
 from torch import Tensor
 
 from ..errors import BindingError
+from ..guidance.structure import Structure
 from ..guidance.targets import Targets
 from ..spec import Spec
-from .tokens import locate_targets
+from .tokens import Chunks, locate_prompt, locate_targets
 
 KEY = "semantic_bindings"
+NO_BINDINGS = (
+    "The positive conditioning has no bindings. Make it with Extract Bindings and Encode "
+    "Bindings, in place of CLIP Text Encode."
+)
 _TOLERANCE = 1e-2  # per token; a GPU may not encode the same text to the same bits twice
 
 Conditioning = list[list[Any]]
@@ -24,10 +29,12 @@ class Bindings:
     The host's nodes copy a conditioning's dict onto other tensors, so the stretch is checked.
     """
 
+    spec: Spec
     targets: Targets
     notes: tuple[str, ...]
     encoded: Tensor
     offset: int = 0
+    structure: Structure | None = None
 
     def stretch(self, tensor: Tensor) -> Tensor:
         return tensor[:, self.offset : self.offset + self.encoded.shape[1]]
@@ -36,20 +43,25 @@ class Bindings:
         return torch.equal(self.stretch(tensor).to(self.encoded), self.encoded)
 
 
+def encode_tokens(clip: Any, tokens: dict[str, Chunks]) -> Conditioning:
+    pairs = {key: [[entry[:2] for entry in c] for c in chunks] for key, chunks in tokens.items()}
+    return clip.encode_from_tokens_scheduled(pairs)
+
+
 def encode(clip: Any, spec: Spec, annotate: Conditioning | None = None) -> Conditioning:
     """CLIP Text Encode's result with bindings, or `annotate` with bindings where the text lies."""
     tokens = clip.tokenize(spec.prompt, return_word_ids=True)
-    pairs = {key: [[entry[:2] for entry in c] for c in chunks] for key, chunks in tokens.items()}
-    encoded = clip.encode_from_tokens_scheduled(pairs)
-    targets, notes = locate_targets(clip, spec, tokens, encoded[0][0].shape[1])
+    encoded = encode_tokens(clip, tokens)
+    encoders = locate_prompt(clip, spec.prompt, tokens, encoded[0][0].shape[1])
+    targets, notes = locate_targets(encoders, spec)
     if annotate is None:
-        return [[t, {**extra, KEY: (Bindings(targets, notes, t),)}] for t, extra in encoded]
+        return [[t, {**extra, KEY: (Bindings(spec, targets, notes, t),)}] for t, extra in encoded]
     out, matched = [], False
     for tensor, extra in annotate:
         found = {b.offset: b for b in extra.get(KEY, ()) if b.holds_for(tensor)}
-        offsets = [(at, own.shape[1]) for own, _ in encoded for at in _find(own, tensor)]
+        offsets = [(at, own.shape[1]) for own, _ in encoded for at in find_encoding(own, tensor)]
         for at, length in offsets:
-            found[at] = Bindings(targets, notes, tensor[:, at : at + length], at)
+            found[at] = Bindings(spec, targets, notes, tensor[:, at : at + length], at)
         out.append([tensor, {**extra, KEY: tuple(found.values())} if offsets else extra])
         matched |= bool(offsets)
     if not matched:
@@ -61,7 +73,7 @@ def encode(clip: Any, spec: Spec, annotate: Conditioning | None = None) -> Condi
     return out
 
 
-def _find(own: Tensor, tensor: Tensor) -> list[int]:
+def find_encoding(own: Tensor, tensor: Tensor) -> list[int]:
     """The offsets at which `tensor` holds `own`."""
     length = own.shape[1]
     if own.shape[2] != tensor.shape[2] or length > tensor.shape[1]:
@@ -75,30 +87,39 @@ def _find(own: Tensor, tensor: Tensor) -> list[int]:
     return [at for at in starts if close(tensor[:, at : at + length], own).all()]
 
 
+def live_bindings(tensor: Tensor, marked: tuple[Bindings, ...]) -> list[Bindings]:
+    """Those that hold for a conditioning's tensor. Zeros are skipped; other changes are refused."""
+    live = [bindings for bindings in marked if bindings.holds_for(tensor)]
+    if any(bindings.stretch(tensor).any() for bindings in marked if bindings not in live):
+        raise BindingError(
+            "The conditioning was changed after Encode Bindings, by ConditioningAverage or a node "
+            "like it, so its bindings no longer fit. Join prompts with ConditioningCombine or "
+            "ConditioningConcat instead."
+        )
+    return live
+
+
+def own_conds(guider: Any, name: str) -> list[dict[str, Any]]:
+    """One of a guider's lists, less the copies that the host adds for the others' areas."""
+    own = {cond["uuid"] for cond in guider.original_conds.get(name, [])}
+    return [cond for cond in guider.conds.get(name) or [] if cond["uuid"] in own]
+
+
 def positive_bindings(guider: Any) -> tuple[list[tuple[dict[str, Any], Targets]], list[str]] | None:
     """A guider's positive conds that have something to bind, and notes. None if none is marked."""
-    # For each area in the negative, the host adds a copy of the negative's dict to the positive.
-    own = {cond["uuid"] for cond in guider.original_conds.get("positive", [])}
-    conds = [cond for cond in guider.conds.get("positive", []) if cond["uuid"] in own]
+    conds = own_conds(guider, "positive")
     if not any(KEY in cond for cond in conds):
         return None
     bound = []
     notes: list[str] = []
     for cond in conds:
-        targets, tensor = Targets(), cond["cross_attn"]
-        marked: tuple[Bindings, ...] = cond.get(KEY, ())
-        for bindings in marked:
-            if bindings.holds_for(tensor):
-                targets = targets.extended(bindings.targets, bindings.offset)
-                notes += bindings.notes
-            elif bindings.stretch(tensor).any():
-                raise BindingError(
-                    "The positive conditioning was changed after Encode Bindings, by "
-                    "ConditioningAverage or a node like it, so its bindings no longer fit. Join "
-                    "prompts with ConditioningCombine or ConditioningConcat instead."
-                )
-            else:
-                notes.append("Skipped the bindings of a conditioning that was zeroed out.")
+        targets, tensor, marked = Targets(), cond["cross_attn"], cond.get(KEY, ())
+        live = live_bindings(tensor, marked)
+        for bindings in live:
+            targets = targets.extended(bindings.targets, bindings.offset)
+            notes += bindings.notes
+        if len(live) < len(marked):
+            notes.append("Skipped the bindings of a conditioning that was zeroed out.")
         if sum(bindings.encoded.shape[1] for bindings in marked) < tensor.shape[1]:
             notes.append(
                 "Part of the positive conditioning has no bindings and is not guided. To guide it, "

@@ -5,7 +5,6 @@ from typing import Any
 
 from ..errors import BindingError
 from ..guidance.step import Step, StepRule
-from .layers import Attention
 
 # A loader registers a family by putting the record's fields, as a dict, in its model's options.
 OPTION = "semantic_binding_family"
@@ -14,12 +13,13 @@ OPTION = "semantic_binding_family"
 @dataclass(frozen=True)
 class Family:
     name: str
-    attention: Attention
+    joint_blocks: str | None  # the network's list of them, text first. None for a UNet.
     layers: str
     step: float = 1.0
     step_rule: StepRule = "length"
     window: float = 0.5
     paper_layers: str | None = None  # where the `paper` preset reads other layers
+    pads_left: bool = False  # the model puts padding in front of the conditioning
 
     @property
     def default_step(self) -> Step:
@@ -27,13 +27,22 @@ class Family:
 
 
 _QUARTER_SIZE = "input.7-8, output.3-5"
+_EARLY_MIDDLE = "21-54%"  # blocks 5 to 12 of 24
+_FLUX = Family("Flux.1", "double_blocks", "all", window=0.25)
 
 # By the name of the host's model configuration class.
 FAMILIES = {
-    "SD15": Family("SD1.5", "cross", _QUARTER_SIZE, 6.0, "gradient"),
-    "SD20": Family("SD2", "cross", _QUARTER_SIZE),
-    "SDXL": Family("SDXL", "cross", "output.0-1", window=0.3),
-    "SD3": Family("SD3", "joint", "21-54%", 8.0, "gradient", paper_layers="all"),
+    "SD15": Family("SD1.5", None, _QUARTER_SIZE, 6.0, "gradient"),
+    "SD20": Family("SD2", None, _QUARTER_SIZE),
+    "SDXL": Family("SDXL", None, "output.0-1", window=0.3),
+    "SD3": Family("SD3", "joint_blocks", _EARLY_MIDDLE, 8.0, "gradient", paper_layers="all"),
+    "Flux": _FLUX,
+    "FluxSchnell": _FLUX,
+    "Flux2": Family("Flux.2", "double_blocks", "all", window=0.25, pads_left=True),
+    "Chroma": Family("Chroma", "double_blocks", "all", window=0.25),
+    "ZImage": Family("Z-Image", "layers", _EARLY_MIDDLE, window=0.25),
+    "QwenImage": Family("Qwen-Image", "transformer_blocks", _EARLY_MIDDLE, window=0.25),
+    "Krea2": Family("Krea 2", "blocks", _EARLY_MIDDLE, window=0.25),
 }
 
 
@@ -42,9 +51,9 @@ def family_of(patcher: Any) -> Family:
         return Family(**patcher.model_options[OPTION])
     architecture = type(patcher.model.model_config).__name__
     if architecture not in FAMILIES:
-        known = ", ".join(family.name for family in FAMILIES.values())
+        known = ", ".join(dict.fromkeys(family.name for family in FAMILIES.values()))
         raise BindingError(
-            f"R-Bind does not support the {architecture} architecture. Load a model of one of "
-            f"these families: {known}. Or sample this one with the stock KSampler."
+            f"Semantic Binding does not support the {architecture} architecture. Load a model of "
+            f"one of these families: {known}. Or sample this one with the stock KSampler alone."
         )
     return FAMILIES[architecture]

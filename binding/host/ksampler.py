@@ -4,13 +4,13 @@ from typing import Any
 
 import nodes as host_nodes
 
-from ..guidance.presets import Settings
+from ..guidance.presets import Preset, Settings
 from ..guidance.report import Report
 from .rbind import patch_model
 
 
 def sample(
-    model: Any, preset: str, strength: float, settings: Settings, stock: dict[str, Any]
+    model: Any, preset: Preset, strength: float, settings: Settings, stock: dict[str, Any]
 ) -> tuple[dict[str, Any], Report]:
     """`stock` holds the stock KSampler's other inputs."""
     report = Report()

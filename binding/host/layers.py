@@ -1,24 +1,21 @@
 """Naming and choosing the blocks whose attention is read."""
 
 import re
-from typing import Any, Literal
+from typing import Any
 
 from comfy.ldm.modules.attention import SpatialTransformer
 from torch import nn
 
 from ..errors import BindingError
-
-Attention = Literal["cross", "joint"]
+from .families import Family
 
 _TERM = re.compile(r"(?:([a-z]+)[ .]*)?(?:(\d{1,9})(?: *- *(\d{1,9}) *(%)?)?)?")
 
 
-def attention_blocks(network: nn.Module, attention: Attention) -> dict[tuple[str, int], nn.Module]:
+def attention_blocks(network: Any, family: Family) -> dict[tuple[str, int], Any]:
     """Every block that attends to the text, by stage and index, in the order they run."""
-    if attention == "joint":
-        return {
-            ("block", i): b for i, b in enumerate(network.get_submodule("joint_blocks").children())
-        }
+    if family.joint_blocks:
+        return {("block", i): b for i, b in enumerate(getattr(network, family.joint_blocks))}
     stages: dict[str, Any] = {
         "input": network.input_blocks,
         "middle": [network.middle_block or []],
@@ -33,9 +30,9 @@ def attention_blocks(network: nn.Module, attention: Attention) -> dict[tuple[str
     }
 
 
-def choose_blocks(network: nn.Module, attention: Attention, choice: str) -> dict[str, nn.Module]:
+def choose_blocks(network: nn.Module, family: Family, choice: str) -> dict[str, nn.Module]:
     """The blocks that a choice such as "input.7-8, middle" or "20-50%" names, term by term."""
-    blocks = attention_blocks(network, attention)
+    blocks = attention_blocks(network, family)
     depths = {key: 100 * (place + 0.5) / len(blocks) for place, key in enumerate(blocks)}
     chosen: set[tuple[str, int]] = set()
     for term in choice.lower().strip(", ").split(","):

@@ -60,7 +60,7 @@ def _add(spec: Spec, statement: Statement, places: list[list[Span]]) -> Spec:
     if statement.kind == "phrase":
         return replace(spec, phrases=spec.phrases | {spans[0]})
     if statement.kind == "entity":
-        return _set_entity(spec, spans[0])
+        return set_entity(spec, spans[0])
     spec, entity = _entity_at(spec, spans[0])
     if statement.kind == "attribute":
         if entity.overlaps(spans[1]):
@@ -81,7 +81,7 @@ def _entity_at(spec: Spec, span: Span) -> tuple[Spec, Span]:
     return replace(spec, entities=spec.entities | {entity}), entity
 
 
-def _set_entity(spec: Spec, span: Span) -> Spec:
+def set_entity(spec: Spec, span: Span) -> Spec:
     """Add an entity. It takes the place, and the bindings, of any that it overlaps."""
 
     def moved(entity: Span) -> Span:

@@ -1,5 +1,6 @@
 """The proving-ground models, built from ComfyUI's own classes. They work on pixels."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -31,15 +32,18 @@ class Recipe:
     family: dict[str, Any]  # the record that Semantic Binding reads from the model's options
     grounded: bool  # trained to point each word's attention at its object
     tokens: int = 77
+    steps: int = 4000  # of training
 
 
-_UNET = {"name": "proving-ground UNet", "attention": "cross", "layers": "input.1, output.2"}
-_MMDIT = {"name": "proving-ground MMDiT", "attention": "joint", "layers": "block.1-2"}
+_UNET = {"name": "proving-ground UNet", "joint_blocks": None, "layers": "input.1, output.2"}
+_MMDIT = {"name": "proving-ground MMDiT", "joint_blocks": "joint_blocks", "layers": "block.1-2"}
 RECIPES = {
-    "unet_grounded": Recipe({**_UNET, "step": 3.0, "step_rule": "gradient"}, grounded=True),
-    "unet": Recipe({**_UNET, "step": 3.0, "step_rule": "gradient"}, grounded=False),
+    "unet_grounded": Recipe({**_UNET, "step": 1.0, "step_rule": "gradient"}, grounded=True),
+    "unet": Recipe({**_UNET, "step": 1.0, "step_rule": "gradient"}, grounded=False),
     # In joint attention every padding token costs as much as an image position.
-    "mmdit": Recipe({**_MMDIT, "step": 3.0, "step_rule": "gradient"}, grounded=True, tokens=16),
+    "mmdit": Recipe(
+        {**_MMDIT, "step": 1.0, "step_rule": "gradient"}, grounded=True, tokens=16, steps=5000
+    ),
 }
 
 
@@ -50,7 +54,7 @@ class Pixels(comfy.latent_formats.LatentFormat):
 
 class Config(comfy.supported_models_base.BASE):
     latent_format = Pixels
-    unet_extra_config: ClassVar = {}
+    unet_extra_config: ClassVar[dict[str, Any]] = {}
     sampling_settings: ClassVar = {"shift": 3.0}
 
 
@@ -59,8 +63,26 @@ class PatchedUNet(UNetModel):
         return F.pixel_shuffle(super().forward(F.pixel_unshuffle(x, PATCH), *args, **kwargs), PATCH)
 
 
+class MixNeighbours(nn.Module):
+    """A depthwise convolution over a square grid of image tokens, then GELU."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.mix = comfy.ops.disable_weight_init.Conv2d(width, width, 3, padding=1, groups=width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        grid = x.unflatten(1, (math.isqrt(x.shape[1]), -1)).movedim(-1, 1)
+        return F.gelu(self.mix(grid).movedim(1, -1).flatten(1, 2))
+
+
 class CleanImageSampling(comfy.model_sampling.ModelSamplingDiscrete, comfy.model_sampling.X0):
     """Stable Diffusion's sigmas and input scaling, for a model that predicts the clean image."""
+
+
+class CleanImageFlow(comfy.model_sampling.ModelSamplingDiscreteFlow, comfy.model_sampling.CONST):
+    """SD3's flow schedule, for a model that predicts the clean image."""
+
+    calculate_denoised = comfy.model_sampling.X0.calculate_denoised
 
 
 class SmallVocabulary(nn.Embedding):
@@ -81,21 +103,28 @@ class SmallVocabulary(nn.Embedding):
 
 def build_model(recipe: Recipe) -> Any:
     """An untrained host BaseModel."""
-    if recipe.family["attention"] == "joint":
+    if recipe.family["joint_blocks"]:
         embedder = {"in_features": TEXT_WIDTH, "out_features": 128}
-        config = {
+        config: dict[str, Any] = {
             "input_size": None,
             "patch_size": PATCH,
             "in_channels": 3,
             "depth": 2,
             "num_blocks": 4,
-            "mlp_ratio": 2.0,
+            "mlp_ratio": 1.5,
             "qk_norm": "rms",
             "num_patches": 64,
             "pos_embed_max_size": 8,
             "context_embedder_config": {"target": "torch.nn.Linear", "params": embedder},
         }
-        return comfy.model_base.SD3(Config({**config, "dtype": torch.float32}))
+        model = comfy.model_base.SD3(Config({**config, "dtype": torch.float32}))
+        # So small a transformer does not learn which patches are neighbours. Convolutions do.
+        stem = comfy.ops.disable_weight_init.Conv2d(3, 128, 3 * PATCH, PATCH, PATCH)
+        model.diffusion_model.x_embedder.proj = stem
+        for block in model.diffusion_model.joint_blocks:
+            block.x_block.mlp.act = MixNeighbours(block.x_block.mlp.fc1.out_features)
+        model.model_sampling = CleanImageFlow(model.model_config)
+        return model
     config = {
         "image_size": None,
         "in_channels": 3 * PATCH**2,

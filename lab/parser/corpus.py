@@ -14,7 +14,7 @@ from .generated import Writer, word_lists
 HELD_OUT = 1000  # FACTUAL training rows kept aside, to watch training by
 GENERATED = 20_000  # fresh each epoch
 JOINED = 4_000
-_THINGS = ("seen", "person", "animal", "thing", "place", "plural", "clothes", "pair", "body")
+_THINGS = ("person", "animal", "thing", "place", "plural", "clothes", "pair", "body")
 
 
 @dataclass(frozen=True)
@@ -53,12 +53,14 @@ def _example(spec: Spec, sentence: list[Token]) -> Example:
 class Corpus:
     def __init__(self, data: Path, prompts: Path, spacy_model: str, cache: Path) -> None:
         self._rng = random.Random(0)
-        captions = list(factual.read(data / "factual" / "train.csv"))
+        self._words = words = word_lists()
+        listed = {name for kind in _THINGS for name in words[kind]}
+        rows = factual.read(data / "factual" / "train.csv")
+        captions = [factual.with_whole_names(spec, listed) for spec in rows]
         self._rng.shuffle(captions)
         self.held_out, self._captions = captions[:HELD_OUT], captions[HELD_OUT:]
         self._fixed = [example for spec in self._captions for example in examples(spec)]
 
-        self._words = words = word_lists()
         names = Counter(s.text(e).lower() for s in self._captions for e in s.entities)
         looks = Counter(s.text(a).lower() for s in self._captions for _, a in s.attributes)
         never = MEDIA | PLACES | PRONOUNS | ABSTRACT
@@ -72,7 +74,7 @@ class Corpus:
         ]
         prose += _lines(data / "abc-6k.txt")[::2]  # its prompts come in near-equal pairs
         by_users = list(silver.label(typed.choose(_lines(prompts)), spacy_model, cache))
-        things = {name.split()[-1] for kind in _THINGS for name in words[kind]}
+        things = {name.split()[-1] for name in (*listed, *words["seen"])}
         modelled = [
             *silver.label(prose, spacy_model, cache),
             *typed.clean(by_users, things, set(words["aspect"]) | MEDIA),

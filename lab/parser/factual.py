@@ -8,6 +8,7 @@ from pathlib import Path
 from ...binding.extract.lexicon import AMOUNTS, COUNTS, DETERMINERS, PRONOUNS, stem
 from ...binding.extract.prompt import sentences
 from ...binding.spec import Span, Spec
+from ...binding.spec.edits import set_entity
 from ...binding.spec.words import word_keys
 
 Range = tuple[int, int]  # of tokens
@@ -33,6 +34,27 @@ def read(path: Path) -> Iterator[Spec]:
                 yield _Alignment(row["caption"]).spec(graph)
             except _UnalignedError:
                 continue
+
+
+def with_whole_names(spec: Spec, names: set[str]) -> Spec:
+    """FACTUAL makes two things of "tree branch", and an attribute of "tennis" in "tennis racket".
+
+    A picture has one thing in each case. `names` lists those of the second kind.
+    """
+
+    def touch(first: Span, second: Span) -> bool:
+        return first < second and spec.prompt[first.end : second.start] == " "
+
+    parts = [(a, e) for a in spec.entities for e in spec.entities if touch(a, e)]
+    parts += [
+        (a, e)
+        for e, a in spec.attributes
+        if touch(a, e) and spec.text(Span(a.start, e.end)) in names
+    ]
+    for first, second in sorted(parts):
+        whole = Span(min(e.start for e in (first, *spec.entities) if e.overlaps(first)), second.end)
+        spec = set_entity(spec, whole)
+    return spec
 
 
 class _Alignment:

@@ -31,8 +31,9 @@ class Writer:
             self._tags,
             self._statement,
             self._list,
+            self._narration,
         ]
-        self._rng.choices(forms, [5, 3, 5, 2, 3])[0]()
+        self._rng.choices(forms, [5, 3, 5, 2, 3, 2])[0]()
         self._styles(0.35, before=",")
         entities, attributes = frozenset(self._entities), frozenset(self._attributes)
         return Spec(self._text, entities, attributes, frozenset(self._relations))
@@ -231,6 +232,19 @@ class Writer:
             self._negation()
         if self._chance(0.06):
             self._say(f"by {self._pick('artist')}")
+
+    def _narration(self) -> None:
+        """in this picture we can see a bus on a road and there are trees in the background"""
+        for turn in range(self._rng.randint(1, 2)):
+            self._say(self._rng.choice(["and", ",", ", and"]) if turn else "")
+            self._say(self._pick("region") if self._chance(0.6) else "")
+            self._say(self._pick("sees"))
+            first = self._noun("thing", "animal", "person", "plural", "place", bare=0.6)
+            if self._chance(0.5):
+                words = self._say(self._place_words())
+                self._relate([first], words, [self._noun("thing", "place", bare=0.6)])
+            elif self._chance(0.5):
+                self._say(self._pick("region"))
 
     def _noun(self, *kinds: str, article: float = 0.9, bare: float = 0.3) -> Span:
         kind = self._rng.choice(kinds)

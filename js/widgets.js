@@ -1,0 +1,18 @@
+// Small helpers for adding to a ComfyUI node.
+
+/** Calls `listener` after one of a node's own callbacks. */
+export function after(node, name, listener) {
+  const own = node[name];
+  node[name] = function (...args) {
+    const result = own?.apply(this, args);
+    listener(...args);
+    return result;
+  };
+}
+
+/** Shows an element in a node. It is not stored, so inputs added later keep their places. */
+export function addDisplay(node, element, height) {
+  element.style.minHeight = `${height - 20}px`;
+  const options = { serialize: false, hideOnZoom: false, getMinHeight: () => height };
+  node.addDOMWidget("sembind_display", "sembind_display", element, options).serialize = false;
+}

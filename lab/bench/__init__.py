@@ -1,0 +1,12 @@
+"""The benchmarks: `python dev.py bench quality|speed|compbench`."""
+
+import importlib
+import sys
+
+_NAMES = ("quality", "speed", "compbench")
+
+
+def main(argv: list[str]) -> None:
+    if not argv or argv[0] not in _NAMES:
+        sys.exit(f"usage: dev.py bench {{{','.join(_NAMES)}}} [--help]")
+    importlib.import_module(f"{__name__}.{argv[0]}").main(argv[1:])

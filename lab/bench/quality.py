@@ -1,0 +1,139 @@
+"""The share of right pictures on the proving ground, by model, method and prompt set."""
+
+import argparse
+import json
+import random
+import sys
+from pathlib import Path
+from typing import Any
+
+import comfy.utils
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+from scipy.stats import binomtest
+
+from ..ground import models
+from ..ground.judge import find_things, is_right
+from ..ground.scenes import RELATIONS, SIDE, Caption, random_caption
+from .methods import METHODS, draw
+
+SETS = ("two", "three", "relation")
+BATCH = 15
+REPORTED, TUNING = 0, 1000  # the first seed of each
+_SHOWN = 8
+
+
+def captions(kind: str, count: int, tuning: bool) -> list[Caption]:
+    """Each possible prompt belongs either to tuning or to the report."""
+    rng, found = random.Random(f"{kind} {tuning}"), list[Caption]()
+    while len(found) < count:
+        things = random_caption(rng, 3 if kind == "three" else 2).things
+        caption = Caption(things, rng.choice(list(RELATIONS)) if kind == "relation" else None)
+        if (random.Random(str(caption)).random() < 0.5) == tuning:
+            found.append(caption)
+    return found
+
+
+def measure(
+    loaded: Any, method: str, strength: float, kind: str, prompts: int, tuning: bool
+) -> dict[str, Any]:
+    right = flawed = 0
+    samples = []
+    for seed, caption in enumerate(captions(kind, prompts, tuning), TUNING if tuning else REPORTED):
+        pictures = draw(*loaded[:2], METHODS[method], strength, caption, seed, BATCH).numpy()
+        samples.append(pictures[0])
+        for picture in pictures:
+            things = find_things(picture)
+            right += is_right(picture, caption)
+            flawed += not all(things) or len(things) > len(caption.things)
+    count = prompts * BATCH
+    interval = binomtest(right, count).proportion_ci(method="wilson")
+    strip = np.round((np.concatenate(samples[:_SHOWN], 1) + 1) * 127.5).astype(np.uint8)
+    cell = {"right": right / count, "low": interval.low, "high": interval.high}
+    return cell | {"flawed": flawed / count, "pictures": count, "strip": Image.fromarray(strip)}
+
+
+def table(cells: dict[str, dict[str, Any]]) -> str:
+    rows = [f"| Method | {' | '.join(SETS)} | Mean | Extra or malformed |", "|---" * 6 + "|"]
+    for method, row in cells.items():
+        shares = [
+            f"{100 * c['right']:.0f} ({100 * c['low']:.0f}-{100 * c['high']:.0f})"
+            for c in row.values()
+        ]
+        means = [
+            f"{100 * np.mean([c[key] for c in row.values()]):.1f}" for key in ("right", "flawed")
+        ]
+        rows.append(f"| {' | '.join([method, *shares, *means])} |")
+    return "\n".join(rows)
+
+
+def contact_sheet(name: str, cells: dict[str, dict[str, Any]], prompts: int) -> Image.Image:
+    """The first picture of each set's first prompts, which head the columns."""
+    left, top, width = 150, 64, _SHOWN * SIDE + 12
+    sheet = Image.new("RGB", (left + len(SETS) * width, top + len(cells) * (SIDE + 2)), "white")
+    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(9)
+    pen.multiline_text((4, 4), f"{name}\nA tiny test model,\nnot Stable Diffusion.", "black", font)
+    for column, kind in enumerate(SETS):
+        for at, caption in enumerate(captions(kind, prompts, tuning=False)[:_SHOWN]):
+            words = [word for thing in caption.things for word in thing]
+            words[2:2] = [caption.relation] if caption.relation else []
+            place = (left + column * width + at * SIDE, 0)
+            pen.multiline_text(
+                place, "\n".join(word[:6] for word in words), "black", font, spacing=1
+            )
+    for row, (method, found) in enumerate(cells.items()):
+        pen.text((4, top + row * (SIDE + 2) + 10), method, "black", ImageFont.load_default(13))
+        for column, cell in enumerate(found.values()):
+            sheet.paste(cell["strip"], (left + column * width, top + row * (SIDE + 2)))
+    return sheet
+
+
+def tune(name: str, methods: list[str], strengths: list[float], prompts: int) -> None:
+    loaded = models.load(name)
+    for method in methods:
+        for strength in strengths:
+            cells = [measure(loaded, method, strength, kind, prompts, True) for kind in SETS]
+            shares = " ".join(f"{cell['right']:.2f}" for cell in cells)
+            mean, flawed = (np.mean([c[key] for c in cells]) for key in ("right", "flawed"))
+            print(
+                f"{name} {method} x{strength}: {shares} mean {mean:.3f} flawed {flawed:.3f}",
+                flush=True,
+            )
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="dev.py bench quality", description=__doc__)
+    parser.add_argument("--json", action="store_true", help="print the shares as JSON")
+    parser.add_argument("--models", nargs="+", choices=models.RECIPES, default=[*models.RECIPES])
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=[*METHODS])
+    parser.add_argument("--prompts", type=int, default=20, help=f"per cell; {BATCH} pictures each")
+    parser.add_argument(
+        "--tune",
+        nargs="+",
+        type=float,
+        metavar="STRENGTH",
+        help="try these instead, on other prompts and seeds",
+    )
+    parser.add_argument("--out", type=Path, default=Path("bench-output"), metavar="DIR")
+    args = parser.parse_args(argv)
+    comfy.utils.set_progress_bar_enabled(False)
+    shares: dict[str, Any] = {}
+    for name in args.models:
+        if args.tune:
+            tune(name, args.methods, args.tune, args.prompts)
+            continue
+        loaded, cells = models.load(name), {}
+        for method in args.methods:
+            if METHODS[method].structure and models.RECIPES[name].family["joint_blocks"]:
+                continue
+            print(f"{name}: {method}", file=sys.stderr)
+            strength = METHODS[method].strength.get(name, 1.0)
+            cells[method] = {
+                k: measure(loaded, method, strength, k, args.prompts, False) for k in SETS
+            }
+        shares[name] = {m: {k: c["right"] for k, c in row.items()} for m, row in cells.items()}
+        args.out.mkdir(parents=True, exist_ok=True)
+        contact_sheet(name, cells, args.prompts).save(args.out / f"quality-{name}.png")
+        print(f"\n{name}\n{table(cells)}", file=sys.stderr if args.json else sys.stdout, flush=True)
+    if args.json:
+        print(json.dumps(shares, indent=2))

@@ -1,0 +1,77 @@
+"""ComfyUI's own page, in Chromium, against the real server."""
+
+import shutil
+from contextlib import contextmanager
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+BUILD = """(nodes) => {
+  app.graph.clear();
+  const made = {};
+  for (const [key, {type, at, size, title, values, properties}] of Object.entries(nodes)) {
+    const node = (made[key] = LiteGraph.createNode(type));
+    node.pos = at;
+    app.graph.add(node);
+    if (size) node.setSize([size[0], Math.max(size[1], node.computeSize()[1])]);
+    if (title) node.title = title;
+    Object.assign(node.properties, properties);
+    for (const [name, value] of Object.entries(values ?? {}))
+      node.widgets.find((widget) => widget.name === name).value = value;
+  }
+  for (const [key, {links}] of Object.entries(nodes))
+    for (const [name, [source, slot]] of Object.entries(links ?? {}))
+      if (!made[source].connect(slot, made[key], made[key].findInputSlot(name)))
+        throw Error(`cannot connect ${key}.${name}`);
+  app.canvas.ds.offset = [0, 0];
+  app.canvas.ds.scale = 1;
+  app.canvas.setDirty(true, true);
+}"""
+
+
+@contextmanager
+def chromium():
+    path = shutil.which("chromium")
+    if path is None:
+        pytest.skip("chromium is not on PATH")
+    flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=flags)
+
+
+@contextmanager
+def opened(browser, server, nodes_2=False, palette="dark", size=(1500, 950)):
+    """A page, with the errors that it logs after starting in `page.errors`."""
+    settings = {
+        "Comfy.TutorialCompleted": True,
+        "Comfy.VueNodes.Enabled": nodes_2,
+        "Comfy.ColorPalette": palette,
+        "Comfy.Minimap.Visible": False,
+        "Comfy.Workflow.Persist": False,
+        "Comfy.Workflow.ShowMissingModelsWarning": False,
+        "Comfy.VersionCompatibility.DisableWarnings": True,
+        "Comfy.Notification.ShowVersionUpdates": False,
+    }
+    server.post("/settings", settings)
+    with browser.new_context(viewport={"width": size[0], "height": size[1]}) as context:
+        context.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
+        context.add_init_script("localStorage.setItem('vueNodesBannerDismissed', 'true')")
+        page = context.new_page()
+        page.set_default_timeout(90_000)
+        load(page, server)
+        page.errors = []
+        page.on("pageerror", lambda error: page.errors.append(str(error)))
+
+        def log(message):  # requests to other sites are cut off above
+            if message.type == "error" and "Failed to load resource" not in message.text:
+                page.errors.append(message.text)
+
+        page.on("console", log)
+        yield page
+
+
+def load(page, server):
+    page.goto(server.url)
+    page.wait_for_function("window.app?.extensionManager && !app.extensionManager.spinner")
+    blank = {"nodes": [], "links": [], "last_node_id": 0, "last_link_id": 0, "version": 0.4}
+    page.evaluate("(graph) => app.loadGraphData(graph)", blank)

@@ -1,0 +1,110 @@
+import gc
+import weakref
+
+import comfy.model_management
+import pytest
+import torch
+from hosted import bound, distance, gradients, guided, inputs, latent, stock
+from semantic_binding.binding.host import gradient, weights
+from semantic_binding.binding.host.families import family_of
+from semantic_binding.binding.host.layers import choose_blocks
+from semantic_binding.binding.host.memory import Footprint
+from tiny import FAMILIES, tiny_clip, tiny_model
+
+
+def peak_bytes(run):
+    with torch.profiler.profile(profile_memory=True) as profile:
+        run()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return int(torch.tensor(changes).cumsum(0).max())
+
+
+def footprint(model, layers=None):
+    family = family_of(model)
+    *_, last = choose_blocks(model.model.diffusion_model, family, layers or family.layers).values()
+    return Footprint(model.model, family, last)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_frugal_pass_gives_the_same_gradient(family):
+    model, conditioning = tiny_model(family), bound(tiny_clip(family))
+    x = [latent(model, batch=2)]
+    (expected,), (actual,) = (gradients(model, conditioning, x, frugal=f) for f in (False, True))
+    assert distance(actual[0], expected[0]) < 1e-3
+    torch.testing.assert_close(actual[1], expected[1])
+
+
+@pytest.mark.parametrize("family", ["SD15", "Flux"])
+def test_the_frugal_pass_is_smaller_and_the_estimates_are_near(family):
+    model, conditioning = tiny_model(family), bound(tiny_clip(family))
+    x = latent(model, batch=2, size=(40, 40) if family == "SD15" else (80, 80))
+    full, frugal = (
+        peak_bytes(lambda f=f: gradients(model, conditioning, [x], layers="all", frugal=f))
+        for f in (False, True)
+    )
+    assert frugal < 0.4 * full
+    for is_frugal, measured in ((False, full), (True, frugal)):
+        assert 0.6 < footprint(model, "all").needed(x.shape, is_frugal) / measured < 3
+
+
+def test_peak_memory_is_the_same_at_1_and_20_updates():
+    arguments = inputs(steps=1, size=(24, 24))
+    guided(arguments)
+    one, twenty = (peak_bytes(lambda n=n: guided(arguments, updates=n)) for n in (1, 20))
+    assert twenty < 1.02 * one
+
+
+def test_a_pass_frees_its_graph_without_the_garbage_collector():
+    model, seen = tiny_model("SD15").clone(), []
+    model.set_model_input_block_patch(lambda h, _: (seen.append(weakref.ref(h)), h)[1])
+    gc.disable()
+    try:
+        guided(inputs(model=model, steps=2))
+        assert not any(reference() is not None for reference in seen)
+    finally:
+        gc.enable()
+
+
+def test_short_memory_takes_the_frugal_path_unasked(monkeypatch):
+    arguments = inputs(batch=2)
+    expected, report = guided(arguments)
+    assert "Memory" not in report
+    monkeypatch.setattr(
+        comfy.model_management, "get_free_memory", lambda *a, **k: (1e6, 1e6) if k or a[1:] else 1e6
+    )
+    samples, report = guided(arguments)
+    assert "Memory was short" in report
+    assert distance(samples, expected) < 1e-3
+
+
+@pytest.mark.parametrize("failures", [1, 2])
+def test_running_out_is_retried_once(failures, monkeypatch):
+    arguments, backward, left = inputs(), weights.input_gradient, [None] * failures
+    expected = guided(arguments)[0]
+
+    def short(*args):
+        if left:
+            raise torch.cuda.OutOfMemoryError(left.pop())
+        return backward(*args)
+
+    monkeypatch.setattr(weights, "input_gradient", short)
+    if failures == 2:
+        with pytest.raises(torch.cuda.OutOfMemoryError):
+            guided(arguments)
+    else:
+        assert distance(guided(arguments)[0], expected) < 1e-3
+
+
+def test_the_host_is_told_what_the_pass_needs(monkeypatch):
+    arguments, load, asked = inputs(steps=1), comfy.model_management.load_models_gpu, []
+
+    def recording(models, **kwargs):
+        asked.append(kwargs["minimum_memory_required"])
+        return load(models)
+
+    monkeypatch.setattr(comfy.model_management, "load_models_gpu", recording)
+    monkeypatch.setattr(gradient.Footprint, "needed", lambda *_, **__: 10**9)
+    stock(arguments)
+    guided(arguments)
+    assert asked[0] < 10**9 <= asked[1]
