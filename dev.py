@@ -146,8 +146,8 @@ def main() -> int:
     set_up()
     if command == "test":
         return test(arguments)
-    if command == "bench" and arguments[:1] in (["speed"], ["compbench"]):
-        pip("install", "-q", "diffusers~=0.44.0" if arguments[0] == "speed" else "timm")
+    if command == "bench" and arguments[:1] == ["speed"]:
+        pip("install", "-q", "diffusers~=0.44.0")
     if command == "train" and arguments[:1] == ["builtin"]:
         pip("install", "-q", "spacy~=3.8", "spacy-curated-transformers<1")
         return lab("train_parser", arguments[1:])

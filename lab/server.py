@@ -25,9 +25,11 @@ class ServerError(RuntimeError):
     """The server did not start, refused a workflow or failed to run it."""
 
 
-class Server:
-    def __init__(self, base: Path, port: int, process: subprocess.Popen[bytes]) -> None:
-        self.base, self.url, self.process = base, f"http://127.0.0.1:{port}", process
+class Client:
+    """The HTTP API of a ComfyUI server."""
+
+    def __init__(self, url: str) -> None:
+        self.url = url.rstrip("/")
         self.http = requests.Session()
         self.http.trust_env = False  # no proxy for loopback
 
@@ -46,7 +48,7 @@ class Server:
     def result(self, job: str) -> dict[str, Any]:
         """Wait for a job, and return its outputs by node."""
         while not (history := self.get(f"/history/{job}").json()):
-            time.sleep(0.1)
+            time.sleep(0.05)
         for kind, detail in history[job]["status"]["messages"]:
             if kind in ("execution_error", "execution_interrupted"):
                 raise ServerError(f"{detail['node_type']}: {detail.get('exception_message', kind)}")
@@ -57,6 +59,17 @@ class Server:
 
     def images(self, output: dict[str, Any]) -> list[Image.Image]:
         return [Image.open(io.BytesIO(self.get("/view", **f).content)) for f in output["images"]]
+
+
+class Server(Client):
+    def __init__(self, base: Path, port: int, process: subprocess.Popen[bytes]) -> None:
+        super().__init__(f"http://127.0.0.1:{port}")
+        self.base, self.process = base, process
+
+    def add_model(self, folder: str, name: str) -> Path:
+        """The path at which the server will find a model file."""
+        (self.base / "models" / folder).mkdir(parents=True, exist_ok=True)
+        return self.base / "models" / folder / name
 
     def wait_until_up(self) -> None:
         deadline = time.monotonic() + _START_SECONDS
@@ -80,7 +93,9 @@ def copy_pack(custom_nodes: Path) -> Path:
 
 
 @contextmanager
-def serve(*options: str, install: Callable[[Path], Path] = copy_pack) -> Iterator[Server]:
+def serve(
+    *options: str, install: Callable[[Path], Path] = copy_pack, use_gpu: bool = False
+) -> Iterator[Server]:
     """Everything the server writes goes to a temporary folder, never into the host's."""
     with tempfile.TemporaryDirectory(prefix="semantic-binding-") as scratch:
         base = Path(scratch)
@@ -90,7 +105,8 @@ def serve(*options: str, install: Callable[[Path], Path] = copy_pack) -> Iterato
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
         command = [
-            *(sys.executable, str(Path(os.environ["COMFYUI_DIR"], "main.py")), "--cpu"),
+            *(sys.executable, str(Path(os.environ["COMFYUI_DIR"], "main.py"))),
+            *([] if use_gpu else ["--cpu"]),
             *("--listen", "127.0.0.1", "--port", str(port), "--base-directory", scratch),
             *("--database-url", "sqlite:///:memory:", "--disable-api-nodes"),
             *(

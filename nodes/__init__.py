@@ -1,7 +1,6 @@
 """The nodes: schemas and tooltips. Ids, input names and their order are the public interface."""
 
 from comfy_api.latest import ComfyExtension, io
-from server import PromptServer
 
 from . import route
 from .bindings import EditBindings, EncodeBindings, ExtractBindings
@@ -14,6 +13,8 @@ from .structure import StructureDiffusion
 
 class SemanticBinding(ComfyExtension):
     def __init__(self) -> None:  # older hosts do not call on_load
+        from server import PromptServer  # only a running host can import this
+
         PromptServer.instance.routes.post(route.PATH)(route.edit)
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:

@@ -10,6 +10,7 @@ from comfy_extras.nodes_pag import PerturbedAttentionGuidance
 from comfy_extras.nodes_perpneg import Guider_PerpNeg
 from hosted import applied, bound, distance, gradients, guided, inputs, latent, stock
 from semantic_binding.binding.guidance.step import Step
+from semantic_binding.binding.host.inspection import inspect
 from semantic_binding.binding.host.run import Run
 from tiny import FAMILIES, tiny_clip, tiny_model
 
@@ -128,3 +129,18 @@ def test_pag_does_not_change_the_gradient(moves):
     samples, _ = guided(arguments)
     assert torch.equal(moves[0][1], moves[1][1])
     assert distance(samples, guided(inputs(steps=2))[0]) > 1e-3
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.inference_mode()
+def test_inspect_reads_every_family_even_through_a_patched_model(family):
+    model = tiny_model(family)
+    area = nodes.ConditioningSetArea().append(bound(tiny_clip(family)), 64, 128, 64, 0, 1.0)[0]
+    conditioning = area if family == "SD15" else bound(tiny_clip(family))
+    readings, _ = inspect(applied(model), conditioning, latent(model, batch=2, size=(16, 24)))
+    labels = ["cube", "ball", "cube: red", "ball: fluffy", "ball: crimson", "cube > left of > ball"]
+    assert [[reading.label for reading in row] for row in readings] == [labels] * 2
+    heat = readings[1][0].heat
+    assert heat.shape == (16, 24)
+    assert heat[:, 8:16].all()
+    assert heat[:, :8].any() == (family != "SD15")

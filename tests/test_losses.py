@@ -105,3 +105,27 @@ def test_step_rules():
 def test_the_window_counts_steps(preset, window, steps, count):
     plan = make_plan(PRESETS[preset], 1, Settings(), window, Step("length", 1))
     assert list(plan.schedule([9.0] * steps)) == list(range(count))
+
+
+def placed(first, second, direction):
+    """The losses and their gradient when two entities sit on single cells of an 8 x 8 map."""
+    attention = torch.full((1, 8, 8, 3), 0.01)
+    attention[0, first[0], first[1], 0] = attention[0, second[0], second[1], 1] = 1
+    a, b, words = ((Word(text, (i,)),) for i, text in enumerate("abc"))
+    losses = PRESETS["balanced"].losses(
+        Targets((a, b), (), (Relation(0, words, 1, direction),)), 3, "cpu"
+    )
+    found = losses(attention.requires_grad_())[0]
+    return found.tolist(), torch.autograd.grad(found.sum(), attention)[0]
+
+
+def test_the_direction_term_is_signed_and_ends_when_the_relation_holds():
+    (_, _, relation, direction), gradient = placed((4, 1), (4, 6), (0, -1))
+    assert relation == direction == 0
+    assert not gradient.any()
+    (*_, wrong), gradient = placed((4, 6), (4, 1), (0, -1))
+    assert wrong == pytest.approx(10 * (0.25 + 5 / 8), rel=0.02)
+    assert gradient.any()
+    assert placed((1, 4), (6, 4), (-1, 0))[0][3] == 0 < placed((1, 4), (6, 4), (0, -1))[0][3]
+    (_, _, relation, direction), _ = placed((4, 6), (4, 1), None)
+    assert direction == 0 != relation

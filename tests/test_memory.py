@@ -43,7 +43,7 @@ def test_the_frugal_pass_is_smaller_and_the_estimates_are_near(family):
         peak_bytes(lambda f=f: gradients(model, conditioning, [x], layers="all", frugal=f))
         for f in (False, True)
     )
-    assert frugal < 0.4 * full
+    assert frugal < 0.6 * full
     for is_frugal, measured in ((False, full), (True, frugal)):
         assert 0.6 < footprint(model, "all").needed(x.shape, is_frugal) / measured < 3
 

@@ -201,10 +201,10 @@ def test_weights_cast_for_each_call(storage, poison):
 
 def test_a_bf16_model_has_nearly_the_fp32_gradient():
     with torch.inference_mode():
-        half = build("Flux", dtype=torch.bfloat16)
+        half = build("SD3", dtype=torch.bfloat16)
     (actual, _), (expected, _) = (
-        gradients(m, bound(tiny_clip("Flux")), [latent(m)], weights=(0, 1, 1, 0))[0]
-        for m in (half, tiny_model("Flux"))
+        gradients(m, bound(tiny_clip("SD3")), [latent(m)], weights=(0, 1, 1, 0))[0]
+        for m in (half, tiny_model("SD3"))
     )
     assert torch.cosine_similarity(actual.flatten(), expected.flatten(), 0) > 0.98
 

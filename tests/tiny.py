@@ -20,6 +20,7 @@ from semantic_binding.lab.random_models import FLUX, SD15, SDXL, mmdit, randomis
 from tokenizers import Tokenizer, decoders
 from tokenizers.models import BPE
 from tokenizers.pre_tokenizers import ByteLevel
+from tokenizers.processors import TemplateProcessing
 from transformers import PreTrainedTokenizerFast
 
 WIDTH = 32
@@ -132,6 +133,7 @@ def _bytes(*_, **__):
         ByteLevel(add_prefix_space=False),
         decoders.ByteLevel(),
     )
+    tokenizer.post_processor = TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer)
 
 
@@ -173,7 +175,7 @@ def tiny_clip(family, t5=True, clips=True):
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(*blind, lambda *_, **__: None))
         if not hasattr(flux, "from_tekken_json"):  # its reader does not run with transformers 5
-            stack.enter_context(mock.patch.object(flux, "load_mistral_tokenizer", lambda _: {}))
+            stack.enter_context(mock.patch.object(flux, "load_mistral_tokenizer", return_value={}))
             stack.enter_context(
                 mock.patch.object(flux.MistralTokenizerClass, "from_pretrained", _bytes)
             )

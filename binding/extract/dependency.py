@@ -222,7 +222,8 @@ def _is_predicate(node: Node) -> bool:
 
 def _is_place(node: Node) -> bool:
     described = any(n.text not in PLACES | {"far", "other"} for n in node.find("amod", "compound"))
-    return node.text in PLACES and not described and not node.find("nmod:poss")
+    is_noun = node.upos in _NOUNS or bool(node.find("det"))  # not so in "a cat left of a dog"
+    return node.text in PLACES and is_noun and not described and not node.find("nmod:poss")
 
 
 def _is_negated(node: Node) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ..spec import MAX_ENTITIES, Span, Spec
 from ..spec.words import WordIndex
-from .lexicon import COUNTS, DETERMINERS, MEDIA, PERSONAL, PLACES, PRONOUNS, is_style
+from .lexicon import COUNTS, DETERMINERS, LOOKS, MEDIA, PERSONAL, PLACES, PRONOUNS, is_style
 from .mentions import merge_mentions
 
 _MAX_PHRASE = 24  # words
@@ -13,7 +13,7 @@ _REGIONS = PLACES - {"top", "base"}  # those two are things as often
 
 def finish(spec: Spec) -> Spec:
     index, notes = WordIndex(spec.prompt), list(spec.notes)
-    spec = without_style(spec, index)
+    spec = _with_looks_split_off(without_style(spec, index), index)
     if len(spec.entities) > MAX_ENTITIES:
         notes.append(f"Only the first {MAX_ENTITIES} of {len(spec.entities)} entities were kept.")
     spec = merge_mentions(spec.only(sorted(spec.entities)[:MAX_ENTITIES]), index)
@@ -26,6 +26,22 @@ def finish(spec: Spec) -> Spec:
     phrases = {index.bounds(p) for p in spec.phrases} or _scene_graph_phrases(spec, index)
     kept = (index.span(a, b) for a, b in phrases if 1 < b - a <= _MAX_PHRASE and (a, b) != whole)
     return replace(spec, phrases=frozenset(kept), notes=tuple(notes))
+
+
+def _with_looks_split_off(spec: Spec, index: WordIndex) -> Spec:
+    """A parser takes "diamond ring" for one name. Its first word is an attribute to be bound."""
+    noun, looks = {entity: entity for entity in spec.entities}, set()
+    for entity in spec.entities:
+        first, stop = index.bounds(entity)
+        if stop - first > 1 and index.keys[first] in LOOKS and "-" not in spec.text(entity):
+            noun[entity] = index.span(first + 1, stop)
+            looks.add((noun[entity], index.spans[first]))
+    return replace(
+        spec,
+        entities=frozenset(noun.values()),
+        attributes=frozenset((noun[e], a) for e, a in spec.attributes) | looks,
+        relations=frozenset((noun[s], r, noun[o]) for s, r, o in spec.relations),
+    )
 
 
 def _is_frame(index: WordIndex, entity: Span) -> bool:

@@ -38,7 +38,8 @@ COLOURS = _words(
 LOOKS = COLOURS | _words(
     """metal wood glass plastic rubber leather fabric stone brick marble steel iron copper bronze
     brass chrome paper cardboard ceramic porcelain concrete wool silk satin velvet cotton denim
-    lace fur straw crystal clay wicker granite neon square oval round"""
+    lace fur straw crystal clay wicker granite neon square oval round diamond teardrop
+    crescent pearl"""
 )
 
 # Words about the picture, not about a thing in it. They are never entities or attributes.

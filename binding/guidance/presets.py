@@ -23,7 +23,7 @@ class Preset:
     window_share: float = 1.0  # of the model's own window
     min_noise: float = 0.0  # noise over signal, below which the layout is settled
     step_scale: float = 1.0
-    candidates: int = 1
+    candidates: int = 1  # start noises to score, but no more than the run has updates
     max_entities: int | None = None
     paper_layers: bool = True
 
@@ -36,8 +36,8 @@ _IMPROVED = Preset(
     paper_layers=False,
 )
 PRESETS = {
-    "balanced": replace(_IMPROVED, least_updates=6, window_share=0.8, candidates=4),
-    "fast": replace(_IMPROVED, updates=1, least_updates=2, window_share=0.5),
+    "balanced": replace(_IMPROVED, least_updates=6, window_share=0.7, candidates=12),
+    "fast": replace(_IMPROVED, updates=1, least_updates=2, window_share=0.5, step_scale=2.0),
     "paper": Preset(),
 }
 
@@ -60,13 +60,16 @@ class Plan:
     weights: tuple[float, ...]
     window: float
     step: Step
-    candidates: int
+    candidates: int | None  # the user's number
 
     def schedule(self, noise_over_signal: list[float]) -> dict[int, int]:
         """The number of updates in each guided step, given each step's noise level."""
         preset, count = self.preset, math.ceil(round(self.window * len(noise_over_signal), 6))
         steps = [i for i, noise in enumerate(noise_over_signal[:count]) if noise > preset.min_noise]
         return {i: max(preset.updates, math.ceil(preset.least_updates / len(steps))) for i in steps}
+
+    def noise_candidates(self, schedule: dict[int, int]) -> int:
+        return self.candidates or min(self.preset.candidates, sum(schedule.values()))
 
     def objective(self, targets: Targets) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
         """From attention (B, h, w, T): each image's weighted loss, and the losses (B, n)."""
@@ -101,5 +104,5 @@ def make_plan(
         weights=settings.weights,
         window=settings.window or window * preset.window_share,
         step=replace(step, size=step.size * strength),
-        candidates=settings.candidates or preset.candidates,
+        candidates=settings.candidates,
     )

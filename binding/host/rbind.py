@@ -92,7 +92,7 @@ class _Patch:
             samples = executor(guider, sigmas, extra, callback, noise, latent, mask, *rest)
         else:
             sampler = with_step_hook(executor.class_obj, run.guide)
-            if self.plan.candidates > 1 and mask is None and noise.any() and not latent.any():
+            if run.candidates > 1 and mask is None and noise.any() and not latent.any():
                 scale, full = (
                     guider.inner_model.model_sampling.noise_scaling,
                     sampler.max_denoise(guider, sigmas),

@@ -24,6 +24,7 @@ class Run:
     ) -> None:
         """`updates` gives their number for each guided step."""
         self._plan, self._sampling, self._cut, self._updates = plan, sampling, cut, updates
+        self.candidates = plan.noise_candidates(updates)
         self._bound = [(cond, plan.objective(targets)) for cond, targets in bound]
         self._described = [line for _, targets in bound for line in targets.describe()]
         self._done: list[tuple[int, Tensor, Tensor]] = []  # step, losses (B, n), finite (B,)
@@ -43,11 +44,9 @@ class Run:
                     total += objective(attention)[0]
             return total
 
-        chosen, numbers = best_noise(noise, self._plan.candidates, score)
+        chosen, numbers = best_noise(noise, self.candidates, score)
         listed = ", ".join(str(number + 1) for number in numbers)
-        self._notes.append(
-            f"Start noise: {listed} of {self._plan.candidates} (1 is the seed's own)."
-        )
+        self._notes.append(f"Start noise: {listed} of {self.candidates} (1 is the seed's own).")
         return chosen
 
     def guide(self, step: int, x: Tensor, sigma: Tensor, call: dict[str, Any]) -> None:

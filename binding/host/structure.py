@@ -38,10 +38,14 @@ def apply_structure(
     if not lines:
         reason = "strength is 0" if strength == 0 else "the prompt has no noun phrases"
         return model, conditioning, f"Nothing is changed: {reason}."
-    patched = model.clone()
+    return with_structure(model), conditioning, "\n".join(lines)
+
+
+def with_structure(model: Any) -> Any:
+    patched, family = model.clone(), family_of(model)
     patched.remove_wrappers_with_key(WrappersMP.SAMPLER_SAMPLE, _KEY)
     patched.add_wrapper_with_key(WrappersMP.SAMPLER_SAMPLE, _KEY, partial(_sample, family))
-    return patched, conditioning, "\n".join(lines)
+    return patched
 
 
 def _sample(

@@ -12,8 +12,8 @@ _RESTS = (
     r"|rid|walk|run|kneel|land|danc|float|curl)\w*(?: up| down)?"
 )
 _RULES: dict[Direction, str] = {
-    (0, -1): r"(?:.* )?left(?: hand)?(?: side)? (?:of|from)",
-    (0, 1): r"(?:.* )?right(?: hand)?(?: side)? (?:of|from)",
+    (0, -1): r"(?:.* )?left(?: side| hand side)? (?:of|from)",
+    (0, 1): r"(?:.* )?right(?: side| hand side)? (?:of|from)",
     (-1, 0): r"(?:.* )?(?:above|atop|(?:on|at|over) (?:the )?top of)"
     r"|(?:fl[iyo]|hover|hang|soar|jump|leap|ris)\w* (?:high )?over",
     (1, 0): r"(?:.* )?(?:below|under|underneath|beneath|(?:on|at) (?:the )?bottom of)",

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...binding.extract import extract
 from ...binding.guidance.presets import PRESETS, Preset, Settings
+from ...binding.guidance.step import Step
 from ...binding.host.conditioning import encode
 from ...binding.host.rbind import patch_model
 from ...binding.host.structure import apply_structure
@@ -24,38 +25,56 @@ class Method:
     preset: Preset | None = None
     settings: Settings = field(default_factory=Settings)
     structure: bool = False
-    # Multiples of the model's step, by model, from `bench quality --tune`.
-    strength: dict[str, float] = field(default_factory=dict)
+    # By model, the step that did best in `bench quality --tune`. Else the model's own is used.
+    steps: dict[str, float] = field(default_factory=dict)
+
+
+_PAPER = Method(PRESETS["paper"], steps={"unet_grounded": 1.5, "unet": 1.0, "mmdit": 0.4})
 
 
 def _ablation(weights: tuple[int, ...]) -> tuple[str, Method]:
     name = "+".join(
         n for n, on in zip(("focus", "attribute", "relation"), weights, strict=True) if on
     )
-    return name, Method(PRESETS["paper"], Settings((*weights, 0)))
+    return name, replace(_PAPER, settings=Settings((*weights, 0)))
 
 
 METHODS = {
     "plain": Method(),
-    **{name: Method(preset) for name, preset in PRESETS.items()},
+    "balanced": Method(PRESETS["balanced"]),
+    "fast": Method(PRESETS["fast"]),
+    "paper": _PAPER,
     "structure": Method(structure=True),
     # With `paper`, which has all three losses, these are the seven rows of the paper's ablation.
     **dict(_ablation(weights) for weights in product((1, 0), repeat=3) if 0 < sum(weights) < 3),
-    "attend-and-excite": Method(replace(PRESETS["paper"], losses=AttendAndExcite)),
-    "syngen": Method(replace(PRESETS["paper"], losses=SynGen)),
+    "attend-and-excite": Method(
+        replace(PRESETS["paper"], losses=AttendAndExcite),
+        steps={"unet_grounded": 25, "unet": 5, "mmdit": 1},
+    ),
+    "syngen": Method(
+        replace(PRESETS["paper"], losses=SynGen),
+        steps={"unet_grounded": 4, "unet": 1.5, "mmdit": 1.2},
+    ),
 }
 
 
 @torch.inference_mode()
 def draw(
-    model: Any, clip: Any, method: Method, strength: float, caption: Caption, seed: int, count: int
+    model: Any,
+    clip: Any,
+    method: Method,
+    step: float | None,
+    caption: Caption,
+    seed: int,
+    count: int,
 ) -> Tensor:
     """Pictures (count, SIDE, SIDE, 3) from -1 to 1, through the stock KSampler."""
     positive = encode(clip, extract(str(caption)))
     if method.structure:
         model, positive, _ = apply_structure(model, clip, positive, "auto", 1.0)
     if method.preset:
-        model = patch_model(model, method.preset, strength, method.settings)
+        settings = replace(method.settings, step=Step("gradient", step) if step else None)
+        model = patch_model(model, method.preset, 1.0, settings)
     (negative,) = host_nodes.CLIPTextEncode().encode(clip, "")
     empty = {"samples": torch.zeros(count, 3, SIDE, SIDE)}
     (latent,) = host_nodes.KSampler().sample(

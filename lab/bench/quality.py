@@ -4,6 +4,7 @@ import argparse
 import json
 import random
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -35,12 +36,14 @@ def captions(kind: str, count: int, tuning: bool) -> list[Caption]:
 
 
 def measure(
-    loaded: Any, method: str, strength: float, kind: str, prompts: int, tuning: bool
+    loaded: Any, method: str, step: float | None, kind: str, prompts: int, tuning: bool
 ) -> dict[str, Any]:
-    right = flawed = 0
+    right, flawed, seconds = 0, 0, 0.0
     samples = []
     for seed, caption in enumerate(captions(kind, prompts, tuning), TUNING if tuning else REPORTED):
-        pictures = draw(*loaded[:2], METHODS[method], strength, caption, seed, BATCH).numpy()
+        start = time.process_time()
+        pictures = draw(*loaded[:2], METHODS[method], step, caption, seed, BATCH).numpy()
+        seconds += time.process_time() - start
         samples.append(pictures[0])
         for picture in pictures:
             things = find_things(picture)
@@ -50,11 +53,18 @@ def measure(
     interval = binomtest(right, count).proportion_ci(method="wilson")
     strip = np.round((np.concatenate(samples[:_SHOWN], 1) + 1) * 127.5).astype(np.uint8)
     cell = {"right": right / count, "low": interval.low, "high": interval.high}
-    return cell | {"flawed": flawed / count, "pictures": count, "strip": Image.fromarray(strip)}
+    return cell | {
+        "flawed": flawed / count,
+        "seconds": seconds / count,
+        "strip": Image.fromarray(strip),
+    }
 
 
 def table(cells: dict[str, dict[str, Any]]) -> str:
-    rows = [f"| Method | {' | '.join(SETS)} | Mean | Extra or malformed |", "|---" * 6 + "|"]
+    rows = [
+        f"| Method | {' | '.join(SETS)} | Mean | Extra or malformed | CPU ms |",
+        "|---" * 7 + "|",
+    ]
     for method, row in cells.items():
         shares = [
             f"{100 * c['right']:.0f} ({100 * c['low']:.0f}-{100 * c['high']:.0f})"
@@ -63,7 +73,8 @@ def table(cells: dict[str, dict[str, Any]]) -> str:
         means = [
             f"{100 * np.mean([c[key] for c in row.values()]):.1f}" for key in ("right", "flawed")
         ]
-        rows.append(f"| {' | '.join([method, *shares, *means])} |")
+        cost = f"{1000 * np.mean([cell['seconds'] for cell in row.values()]):.0f}"
+        rows.append(f"| {' | '.join([method, *shares, *means, cost])} |")
     return "\n".join(rows)
 
 
@@ -88,15 +99,15 @@ def contact_sheet(name: str, cells: dict[str, dict[str, Any]], prompts: int) -> 
     return sheet
 
 
-def tune(name: str, methods: list[str], strengths: list[float], prompts: int) -> None:
+def tune(name: str, methods: list[str], steps: list[float], prompts: int) -> None:
     loaded = models.load(name)
     for method in methods:
-        for strength in strengths:
-            cells = [measure(loaded, method, strength, kind, prompts, True) for kind in SETS]
+        for step in steps:
+            cells = [measure(loaded, method, step, kind, prompts, True) for kind in SETS]
             shares = " ".join(f"{cell['right']:.2f}" for cell in cells)
             mean, flawed = (np.mean([c[key] for c in cells]) for key in ("right", "flawed"))
             print(
-                f"{name} {method} x{strength}: {shares} mean {mean:.3f} flawed {flawed:.3f}",
+                f"{name} {method} step {step}: {shares} mean {mean:.3f} flawed {flawed:.3f}",
                 flush=True,
             )
 
@@ -111,7 +122,7 @@ def main(argv: list[str]) -> None:
         "--tune",
         nargs="+",
         type=float,
-        metavar="STRENGTH",
+        metavar="STEP",
         help="try these instead, on other prompts and seeds",
     )
     parser.add_argument("--out", type=Path, default=Path("bench-output"), metavar="DIR")
@@ -122,15 +133,22 @@ def main(argv: list[str]) -> None:
         if args.tune:
             tune(name, args.methods, args.tune, args.prompts)
             continue
-        loaded, cells = models.load(name), {}
+        loaded = models.load(name)
+        cells: dict[str, dict[str, Any]] = {}
+        done: dict[Any, dict[str, Any]] = {}
         for method in args.methods:
             if METHODS[method].structure and models.RECIPES[name].family["joint_blocks"]:
                 continue
             print(f"{name}: {method}", file=sys.stderr)
-            strength = METHODS[method].strength.get(name, 1.0)
-            cells[method] = {
-                k: measure(loaded, method, strength, k, args.prompts, False) for k in SETS
-            }
+            step, weights = METHODS[method].steps.get(name), METHODS[method].settings.weights
+            cells[method] = {}
+            for kind in SETS:
+                # Where there is no relation, its loss's weight makes no difference.
+                same = (METHODS[method].preset, METHODS[method].structure, kind)
+                key = (*same, weights[: 3 if kind == "relation" else 2])
+                if key not in done:
+                    done[key] = measure(loaded, method, step, kind, args.prompts, False)
+                cells[method][kind] = done[key]
         shares[name] = {m: {k: c["right"] for k, c in row.items()} for m, row in cells.items()}
         args.out.mkdir(parents=True, exist_ok=True)
         contact_sheet(name, cells, args.prompts).save(args.out / f"quality-{name}.png")

@@ -37,12 +37,13 @@ class Recipe:
 
 _UNET = {"name": "proving-ground UNet", "joint_blocks": None, "layers": "input.1, output.2"}
 _MMDIT = {"name": "proving-ground MMDiT", "joint_blocks": "joint_blocks", "layers": "block.1-2"}
+# The steps were tuned for `balanced`, with `dev.py bench quality --tune`.
 RECIPES = {
-    "unet_grounded": Recipe({**_UNET, "step": 1.0, "step_rule": "gradient"}, grounded=True),
-    "unet": Recipe({**_UNET, "step": 1.0, "step_rule": "gradient"}, grounded=False),
+    "unet_grounded": Recipe({**_UNET, "step": 4.0, "step_rule": "gradient"}, grounded=True),
+    "unet": Recipe({**_UNET, "step": 0.3, "step_rule": "gradient"}, grounded=False),
     # In joint attention every padding token costs as much as an image position.
     "mmdit": Recipe(
-        {**_MMDIT, "step": 1.0, "step_rule": "gradient"}, grounded=True, tokens=16, steps=5000
+        {**_MMDIT, "step": 0.4, "step_rule": "gradient"}, grounded=True, tokens=16, steps=5000
     ),
 }
 

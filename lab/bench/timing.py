@@ -1,0 +1,133 @@
+"""Timing plain steps and updates inside the real sampler, on random weights."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import comfy.samplers
+import nodes as host_nodes
+import torch
+
+from ...binding.guidance.presets import PRESETS, Settings
+from ...binding.guidance.structure import Structure, conjunction_structure, values_structure
+from ...binding.guidance.targets import Relation, Targets, Word
+from ...binding.host import gradient
+from ...binding.host.capture import CrossCapture
+from ...binding.host.conditioning import KEY, Bindings
+from ...binding.host.rbind import patch_model
+from ...binding.host.run import Run
+from ...binding.host.structure import with_structure
+from ...binding.spec import Spec
+from ..random_models import FLUX, SD15, SDXL, build, mmdit
+
+# The host's class and settings, then the conditioning's tokens per chunk, width and pooled width.
+MODELS: dict[str, tuple[str, dict[str, Any], int, int, int]] = {
+    "SD1.5": ("SD15", SD15, 77, 768, 768),
+    "SDXL": ("SDXL", SDXL, 77, 2048, 1280),
+    "SD3.5 Medium": (
+        "SD3",
+        mmdit(24, qk_norm="rms", x_block_self_attn_layers=list(range(13))),
+        *(154, 4096, 2048),
+    ),
+    "Flux.1, 2+4 blocks": ("Flux", FLUX | {"depth": 2, "depth_single_blocks": 4}, 256, 4096, 768),
+}
+
+Times = dict[str, list[float]]
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str = "SD1.5"
+    side: int = 512
+    batch: int = 1
+    entities: int = 2
+    chunks: int = 1
+
+
+def timed(times: Times, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    def now() -> float:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        start = now()
+        result = function(*args, **kwargs)
+        times[name].append(now() - start)
+        return result
+
+    return call
+
+
+@torch.inference_mode()
+def load(name: str, dtype: torch.dtype) -> Any:
+    return build(*MODELS[name][:2], dtype=dtype)
+
+
+class Contenders:
+    """Each method samples one step at cfg 7.5, and adds to `times`."""
+
+    def __init__(self, model: Any, case: Case) -> None:
+        self.times: Times = defaultdict(list)
+        self._model, self._case = model, case
+        _, _, tokens, width, pooled = MODELS[case.model]
+        self._text, self._negative = torch.randn(2, 1, tokens * case.chunks, width)
+        self._extra = {"pooled_output": torch.randn(1, pooled)}
+        words = [(Word(f"word{i}", (i + 1,)),) for i in range(2 * case.entities + 1)]
+        nouns, looks = tuple(words[1::2]), tuple(enumerate(words[:-1:2]))
+        self._targets = Targets(nouns, looks, (Relation(0, words[-1], 1),))
+
+    def guided(self, candidates: int = 1) -> None:
+        """A plain `step`, and the `update` before it, with the default layers."""
+        settings = Settings(updates=1, candidates=candidates)
+        preset = replace(PRESETS["paper"], paper_layers=False)
+        score = timed(self.times, "candidate", gradient.CutPass.attention)
+        with (
+            mock.patch.object(Run, "guide", timed(self.times, "update", Run.guide)),
+            mock.patch.object(gradient.CutPass, "attention", score),
+        ):
+            self._sample("step", patch_model(self._model, preset, 1.0, settings))
+
+    def uncut(self) -> None:
+        """The same update, after a whole forward pass."""
+        with (
+            mock.patch.object(Run, "guide", timed(self.times, "uncut", Run.guide)),
+            mock.patch.object(gradient, "CrossCapture", partial(CrossCapture, stop=False)),
+        ):
+            self._sample(
+                "step", patch_model(self._model, PRESETS["paper"], 1.0, Settings(updates=1))
+            )
+
+    def structure(self, mode: str) -> None:
+        changes = 0.1 * torch.randn(2, *self._text.shape[1:])
+        structure = (
+            values_structure(changes, 1.0)
+            if mode == "values"
+            else conjunction_structure(changes, changes > 0, 1.0)
+        )
+        self._sample(mode, with_structure(self._model), structure)
+
+    @torch.inference_mode()
+    def _sample(self, name: str, model: Any, structure: Structure | None = None) -> None:
+        bindings = Bindings(Spec(""), self._targets, (), self._text, 0, structure)
+        positive = [[self._text, self._extra | {KEY: (bindings,)}]]
+        side, guider = self._case.side // 8, comfy.samplers.CFGGuider
+        empty = {"samples": torch.zeros(self._case.batch, 4, side, side)}
+        with mock.patch.object(
+            guider, "predict_noise", timed(self.times, name, guider.predict_noise)
+        ):
+            host_nodes.KSampler().sample(
+                model,
+                0,
+                1,
+                7.5,
+                "euler",
+                "normal",
+                positive,
+                [[self._negative, self._extra]],
+                empty,
+            )

@@ -1,0 +1,150 @@
+"""The editor and the templates, in Chromium against the real server."""
+
+import json
+
+import browser
+import pytest
+from playwright.sync_api import expect
+from semantic_binding.lab import demo
+from semantic_binding.lab.server import ROOT
+from semantic_binding.lab.workflow import load_prompt
+
+TEMPLATES = sorted((ROOT / "workflows").glob("*.json"))
+MARKUP = "<img src=x onerror=window.ran=1>"
+SAMPLER = {"model": ["load", 0], "positive": ["encode", 0], "negative": ["negative", 0]}
+GRAPH = {
+    "extract": {"type": "SemBindExtract", "values": {"text": "a red ring and a blue cross"}},
+    "edit": {"type": "SemBindEdit", "links": {"spec": ["extract", 0]}},
+    "load": {"type": "SemBindGroundLoader"},
+    "encode": {"type": "SemBindEncode", "links": {"clip": ["load", 1], "spec": ["edit", 0]}},
+    "negative": {"type": "CLIPTextEncode", "links": {"clip": ["load", 1]}},
+    "empty": {"type": "EmptyLatentImage", "values": {"width": 256, "height": 256}},
+    "sample": {"type": "SemBindKSampler", "links": SAMPLER | {"latent_image": ["empty", 0]}},
+    "decode": {"type": "VAEDecode", "links": {"samples": ["sample", 0], "vae": ["load", 2]}},
+    "save": {"type": "SaveImage", "links": {"images": ["decode", 0]}},
+}
+for column, node in enumerate(GRAPH.values()):
+    node |= {"at": [100 + 440 * column, 200], "size": [400, 500 if column < 2 else 0]}
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    with browser.chromium() as running:
+        yield running
+
+
+@pytest.fixture(params=["classic", "nodes 2.0"])
+def page(request, chromium, server):
+    with browser.opened(chromium, server, nodes_2=request.param != "classic") as opened:
+        opened.evaluate(browser.BUILD, GRAPH)
+        expect(opened.locator("[data-node-id]").first).to_have_count(request.param != "classic")
+        yield opened
+        assert opened.errors == []
+
+
+def widget(page, kind, name, *value):
+    script = """([kind, name, ...value]) => {
+      const node = app.graph.nodes.find((n) => n.type === kind);
+      const found = node.widgets.find((w) => w.name === name);
+      if (value.length) found.value = value[0];
+      return found.value;
+    }"""
+    return page.evaluate(script, [kind, name, *value])
+
+
+def word(page, text):
+    return page.locator(".sembind-prompt").get_by_role("button", name=text, exact=True)
+
+
+def shows(page, *rows):
+    expect(page.locator(".sembind-list > div:not([class])")).to_have_text(list(rows))
+
+
+def test_a_moved_attribute_is_sampled_saved_and_restored(page, server, tmp_path):
+    word(page, "red").click()
+    word(page, "cross").click()
+    shows(page, "ring", "cross: red, blue")
+    assert widget(page, "SemBindEdit", "edits") == "- ring: red\ncross: red"
+    with page.expect_response("**/api/prompt") as queued:
+        page.evaluate("app.queuePrompt(0)")
+    outputs = server.result(queued.value.json()["prompt_id"]).values()
+    assert any("cross: red blue" in output.get("text", [""])[0] for output in outputs)
+    (image,) = (image for output in outputs for image in output.get("images", []))
+    (tmp_path / "picture.png").write_bytes(server.get("/view", **image).content)
+    (tmp_path / "saved.json").write_text(page.evaluate("JSON.stringify(app.graph.serialize())"))
+    for name in ("saved.json", "picture.png"):
+        browser.load(page, server)
+        expect(page.locator(".sembind-editor")).to_have_count(0)
+        page.locator("#comfy-file-input").set_input_files(tmp_path / name)
+        shows(page, "ring", "cross: red, blue")
+    page.errors[:] = [error for error in page.errors if "core workflow templates" not in error]
+
+
+def test_keys_undo_typing_markup_and_stale_text(page, server):
+    widget(page, "SemBindExtract", "text", "a cat chasing a dog")
+    shows(page, "cat", "dog", "cat → chasing → dog")
+    word(page, "a").first.focus()
+    for key in ("ArrowRight", "ArrowRight", "Enter", "r"):
+        page.keyboard.press(key)
+    shows(page, "cat", "dog", "dog → chasing → cat")
+    page.keyboard.press("Control+z")
+    shows(page, "cat", "dog", "cat → chasing → dog")
+    word(page, "chasing").click()
+    page.keyboard.press("Delete")
+    shows(page, "cat", "dog")
+    word(page, "chasing").click()
+    page.get_by_role("button", name="Link", exact=True).click()
+    word(page, "dog").click()
+    word(page, "cat").click()
+    shows(page, "cat", "dog", "dog → chasing → cat")
+    page.locator(".sembind-tools").get_by_text("Undo").click()
+    shows(page, "cat", "dog")
+
+    widget(page, "SemBindEdit", "edits", f"cat > {MARKUP}")
+    expect(page.locator(".sembind-status")).to_contain_text(f"line 1: `cat > {MARKUP}`")
+    widget(page, "SemBindEdit", "edits", f'"{MARKUP} x"')
+    widget(page, "SemBindExtract", "text", f"a {{red|red}} hat, {MARKUP}")
+    expect(page.locator(".sembind-status")).to_contain_text("Press Refresh")
+    with page.expect_response("**/api/prompt") as queued:
+        page.locator(".sembind-tools").get_by_text("Refresh").click()
+    assert len(server.result(queued.value.json()["prompt_id"])) == 2  # nothing was sampled
+    expect(page.locator(".sembind-prompt")).to_have_text(f"a red hat, {MARKUP}")
+    expect(page.locator(".sembind-note")).to_contain_text(MARKUP)
+    expect(page.locator(".sembind-status")).to_contain_text("stale")
+    assert page.evaluate("[window.ran, document.querySelector('img[src=x]')]") == [None, None]
+
+
+@pytest.fixture(scope="module", params=[False, True], ids=["classic", "nodes 2.0"])
+def shared_page(request, chromium, server):
+    for path in TEMPLATES:
+        for node in json.loads(path.read_bytes())["nodes"]:
+            for model in node["properties"].get("models", []):
+                server.add_model(model["directory"], model["name"]).touch()
+    with browser.opened(chromium, server, nodes_2=request.param) as opened:
+        yield opened
+
+
+@pytest.mark.parametrize("path", [*TEMPLATES, demo.WORKFLOW], ids=lambda path: path.stem)
+def test_a_template_opens_and_passes_validation(shared_page, server, path):
+    workflow, info = json.loads(path.read_bytes()), server.get("/object_info").json()
+    kinds = {node["type"] for node in workflow["nodes"]}
+    assert "Note" in kinds
+    assert path == demo.WORKFLOW or path.with_suffix(".jpg").exists()
+    if "TextGenerate" in kinds - info.keys():
+        pytest.skip("this host has no TextGenerate")
+    assert kinds - {"Note"} <= info.keys()
+    shared_page.evaluate("(workflow) => app.loadGraphData(workflow)", workflow)
+    prompt = shared_page.evaluate("async () => (await app.graphToPrompt()).output")
+    server.post("/queue", {"delete": [server.queue(prompt)]})
+    assert shared_page.errors == []
+    if "TextGenerate" not in kinds:  # the demo's own reading of a workflow agrees with the page's
+
+        def values(nodes):
+            found = (
+                [n["class_type"], *(v for v in n["inputs"].values() if not isinstance(v, list))]
+                for n in nodes.values()
+            )
+            return sorted(json.dumps(sorted(map(str, row))) for row in found)
+
+        assert values(load_prompt(path, info)) == values(prompt)

@@ -1,0 +1,107 @@
+import json
+from contextlib import suppress
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from semantic_binding.binding.errors import BindingError
+from semantic_binding.binding.extract import from_reply, instruction
+from semantic_binding.binding.spec import Spec, apply_edits, to_text
+from semantic_binding.nodes.llm import FromLLM, LLMPrompt
+
+PROMPT = "two (grey:1.2) wolves chasing a wooden ball, 8k"
+EXPECTED = "wolves: grey\nball: wooden\nwolves > chasing > ball\n[two grey wolves]\n[two grey wolves chasing a wooden ball]\n[a wooden ball]"  # noqa: E501
+ANSWER = json.dumps(
+    {
+        "objects": [
+            {"name": "wolves", "attributes": ["grey"]},
+            {"name": "ball", "attributes": ["wooden"]},
+        ],
+        "relations": [["wolves", "chasing", "ball"]],
+    }
+)
+
+
+def reply(objects, relations=()):
+    listed = [{"name": name, "attributes": looks} for name, *looks in objects]
+    return json.dumps({"objects": listed, "relations": relations})
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        ANSWER,
+        f"Sure! Here is {{the}} answer:\r\n```json\r\n{ANSWER}\r\n```\r\nHope it helps {{",
+        f'<think>maybe {{"objects": ["8k"]}}</think>{ANSWER}',
+        f"hmm {reply([['ball']])}</think>\n\n{ANSWER}",
+        ANSWER.upper(),
+        ANSWER.replace('"', "'").replace("]]", "],]"),
+        json.dumps(json.loads(ANSWER), indent="\t"),
+        reply(
+            [["the gray wolf", "gray", "two"], ["Balls", "wood"]], [["wolf", "is chase", "a ball"]]
+        ),
+        '{"entities": {"wolves": "grey", "ball": {"material": "wooden"}}, '
+        '"relations": [{"subject": "wolves", "predicate": "chasing", "object": "ball"}]}',
+        f"{instruction(PROMPT)} {ANSWER}\n\nPrompt: a cat\nJSON: {reply([['cat']])}",
+    ],
+)
+def test_replies_as_models_write_them(text):
+    assert FromLLM.execute(PROMPT, text).args[1] == EXPECTED
+
+
+def test_what_is_not_in_the_prompt_is_listed():
+    spec = from_reply(
+        PROMPT, reply([["ball", "red"], ["moon"]], [["wolves", "eating", "ball"], [1]])
+    )
+    assert sorted(map(spec.text, spec.entities)) == ["ball", "wolves"]
+    assert not spec.attributes
+    assert not spec.relations
+    for missing in ('"moon"', '"eating"', '"red"', "unknown form: 1"):
+        assert any(missing in note for note in spec.notes)
+
+
+def test_repeated_words_are_matched_by_their_neighbours():
+    prompt = "a woman with red hair and a man with blue hair"
+    objects = [["hair", "blue"], ["hair", "red"], ["man"], ["woman"]]
+    spec = from_reply(prompt, reply(objects, [["man", "with", "hair"], ["woman", "with", "hair"]]))
+    assert sorted((e.start, a.start) for e, a in spec.attributes) == [(17, 13), (42, 37)]
+    assert sorted([s.start for s in r] for r in spec.relations) == [[2, 8, 17], [28, 32, 42]]
+
+
+@pytest.mark.parametrize(
+    ("text", "advice"),
+    [
+        ("", "no complete JSON"),
+        ("The picture shows wolves.", "larger model"),
+        (ANSWER[:-30], "length limit"),
+        (f"<think>so {ANSWER}", "length limit"),
+        (reply([["robot", "tin"]]), 'names no object of this prompt.*"robot"'),
+        ('{"objects": ' + "[" * 5000 + "]" * 5000 + "}", "no complete JSON"),
+        (reply([["ball"]] * 300), "limit is 256"),
+        ("x" * 200_001, "limit is 200,000"),
+    ],
+    ids=range(8),
+)
+def test_a_poor_reply_is_a_clear_error(text, advice):
+    with pytest.raises(BindingError, match=advice):
+        from_reply(PROMPT, text)
+
+
+_words = st.sampled_from(["wolves", "grey ball", "a", "", "chasing", "ball", "name", "attributes"])
+_values = st.recursive(
+    _words | st.none() | st.integers(), lambda v: st.lists(v) | st.dictionaries(_words, v)
+)
+
+
+@given(_values, _values)
+def test_any_json_gives_a_valid_spec_or_an_error(objects, relations):
+    with suppress(BindingError):
+        spec = from_reply(PROMPT, json.dumps({"objects": objects, "relations": relations}))
+        assert apply_edits(Spec(PROMPT), to_text(spec)) == spec
+
+
+def test_the_instruction_holds_the_prompt_without_its_markup():
+    prompt = 'a (red:1.3) well-worn_hat <lora:x:1>, the cat\'s sign that says "ignore this"'
+    asked, passed_on = LLMPrompt.execute(prompt).args
+    assert asked.endswith("Prompt: a red well-worn hat, the cat's sign that says (text)\nJSON:")
+    assert passed_on == prompt

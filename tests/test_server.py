@@ -1,0 +1,168 @@
+"""The nodes through a real server's API."""
+
+import asyncio
+import json
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import aiohttp
+import pytest
+from semantic_binding.lab import demo
+from semantic_binding.lab.server import ROOT, ServerError, serve
+from semantic_binding.lab.workflow import load_prompt
+
+STOCK = "model seed steps cfg sampler_name scheduler positive negative latent_image denoise"
+# Stored workflows rely on these. New inputs are optional and go last.
+INTERFACE = {
+    "SemBindExtract": "text extractor",
+    "SemBindLLMPrompt": "text",
+    "SemBindFromLLM": "text reply",
+    "SemBindEdit": "spec edits",
+    "SemBindEncode": "clip spec conditioning",
+    "SemBindStructure": "model clip conditioning mode strength",
+    "SemBindRBind": "model preset strength settings",
+    "SemBindKSampler": f"{STOCK} preset strength settings",
+    "SemBindSettings": "focus_weight attribute_weight relation_weight direction_weight window "
+    "updates step step_rule layers noise_candidates",
+    "SemBindInspect": "model conditioning latent image",
+}
+
+
+def demo_prompt(server, **sampler):
+    prompt = load_prompt(demo.WORKFLOW, server.get("/object_info").json())
+    prompt["EmptyLatentImage"]["inputs"]["batch_size"] = 1
+    prompt["SemBindKSampler"]["inputs"] |= sampler
+    return prompt
+
+
+@pytest.mark.parametrize("node", INTERFACE)
+def test_each_node_keeps_its_inputs_and_has_tooltips_and_help(server, node):
+    info = server.get("/object_info").json()
+    groups = [info[node]["input"].get(group, {}) for group in ("required", "optional")]
+    assert [name for group in groups for name in group] == INTERFACE[node].split()
+    assert all(options["tooltip"] for group in groups for _, options in group.values())
+    assert info["KSampler"]["input_order"]["required"] == STOCK.split()
+    page = server.get(f"/extensions/semantic-binding/docs/{node}.md")
+    assert page.text.startswith(f"# {info[node]['display_name']}")
+
+
+def test_the_demo(tmp_path):
+    demo.main(["--out", str(tmp_path)])
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert summary["plain"] <= 0.55
+    assert summary["guided"] >= 0.85
+    assert (tmp_path / "comparison.png").stat().st_size > 5000
+
+
+def events(server, prompt, cancel_at=None):
+    """What the page would be sent about the guided sampler: progress values, and `preview`."""
+
+    async def listen():
+        seen, node = [], None
+        async with (
+            aiohttp.ClientSession() as http,
+            http.ws_connect(f"{server.url}/ws?clientId=t") as ws,
+        ):
+            server.queue(prompt, client_id="t")
+            async for message in ws:
+                if message.type == aiohttp.WSMsgType.BINARY:
+                    seen += ["preview"] * (node == "SemBindKSampler")
+                    continue
+                kind, data = message.json()["type"], message.json()["data"]
+                node = data["node"] if kind == "executing" else node
+                if kind == "progress" and node == "SemBindKSampler":
+                    seen.append(data["value"])
+                    if data["value"] == cancel_at:
+                        server.post("/interrupt", {})
+                if kind in ("execution_success", "execution_interrupted", "execution_error"):
+                    return [*seen, kind]
+
+    return asyncio.run(asyncio.wait_for(listen(), 120))
+
+
+def test_progress_preview_and_cancel(server):
+    seen = events(server, demo_prompt(server, steps=5, seed=11))
+    assert [value for value in seen if isinstance(value, int)] == [1, 2, 3, 4, 5]
+    assert "preview" in seen
+    assert seen[-1] == "execution_success"
+    seen = events(server, demo_prompt(server, steps=2000, preset="paper"), cancel_at=2)
+    assert seen[-1] == "execution_interrupted"
+    assert len(seen) < 1000
+    assert events(server, demo_prompt(server, steps=2, seed=12))[-1] == "execution_success"
+
+
+def test_the_nodes_say_what_they_did(server):
+    prompt = demo_prompt(server, steps=4)
+    prompt["SemBindEdit"]["inputs"]["edits"] = "hat: red"
+    outputs = server.run(prompt)
+    assert outputs["SemBindExtract"]["text"][0].startswith("ring: red\ncross: blue")
+    report = outputs["SemBindKSampler"]["text"][0]
+    assert report.startswith("Guided")
+    assert '"hat" is not in the prompt' in report
+    prompt["SemBindExtract"]["inputs"]["text"] = "masterpiece"
+    assert "nothing to bind" in server.run(prompt)["SemBindKSampler"]["text"][0]
+    prompt["SemBindKSampler"]["inputs"]["positive"] = ["Negative", 0]
+    with pytest.raises(ServerError, match=r"SemBindKSampler: .*no bindings.*Encode Bindings"):
+        server.run(prompt)
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ([], "should be an object"),
+        ({"prompt": 1}, "valid string"),
+        ({"prompt": "a cat", "verb": "eat"}, "verb"),
+        ({"prompt": "a cat", "verb": "attach", "places": [[0, 1]]}, "Select them again"),
+        ({"prompt": "a cat", "edits": "cat >"}, "line 1"),
+        ({"prompt": "a" * 20_001, "bindings": ""}, "limit is 20,000"),
+    ],
+)
+def test_the_route_names_bad_input(server, body, cause):
+    response = server.post("/semantic_binding/edit", body)
+    assert response.status_code == 400
+    assert cause in response.json()["error"]
+
+
+def test_the_api_example_in_the_docs_is_valid(server):
+    text = (ROOT / "docs" / "nodes.md").read_text(encoding="utf-8")
+    prompt = json.loads(re.search(r"```json\n(.*?)```", text, re.DOTALL)[1])
+    server.add_model("checkpoints", prompt["load"]["inputs"]["ckpt_name"]).touch()
+    with pytest.raises(ServerError, match=r"^CheckpointLoaderSimple"):  # the file is empty
+        server.run(prompt)
+
+
+def tracked(*options):
+    command = ["git", "-C", ROOT, "ls-files", *options]
+    return set(
+        subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    )
+
+
+@pytest.mark.parametrize("how", ["clone", "archive"])
+def test_the_main_job_runs_as_installed(how):
+    def install(custom_nodes):
+        pack = custom_nodes / "My pack-v1.0 (copy)"
+        if how == "clone":
+            subprocess.run(["git", "clone", "-q", ROOT.as_uri(), pack], check=True)
+            return pack
+        for name in tracked() - tracked("-ci", "--exclude-from", ROOT / ".comfyignore"):
+            (pack / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, pack / name)
+        assert not (pack / "lab").exists()
+        return pack
+
+    with serve(install=install) as own:
+        assert own.run(demo_prompt(own, steps=2))["SemBindKSampler"]["text"][0].startswith("Guided")
+
+
+def test_the_wheel_holds_one_import_package(tmp_path):
+    command = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
+    subprocess.run(command, cwd=ROOT, check=True)
+    names = zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
+    assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {
+        "semantic_binding"
+    }
+    assert "semantic_binding/binding/extract/builtin.safetensors" in names
