@@ -38,7 +38,7 @@ def chromium():
 def page(request, chromium, server):
     with browser.opened(chromium, server, nodes_2=request.param != "classic") as opened:
         opened.evaluate(browser.BUILD, GRAPH)
-        expect(opened.locator("[data-node-id]").first).to_have_count(request.param != "classic")
+        expect(opened.locator("[data-node-id]").first).to_have_count(int(request.param != "classic"))
         yield opened
         assert opened.errors == []
 

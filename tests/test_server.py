@@ -97,6 +97,7 @@ def test_progress_preview_and_cancel(server):
 def test_the_nodes_say_what_they_did(server):
     prompt = demo_prompt(server, steps=4)
     prompt["SemBindEdit"]["inputs"]["edits"] = "hat: red"
+    prompt["SemBindExtract"]["inputs"]["text"] += "."  # so that it is not answered from the cache
     outputs = server.run(prompt)
     assert outputs["SemBindExtract"]["text"][0].startswith("ring: red\ncross: blue")
     report = outputs["SemBindKSampler"]["text"][0]

@@ -20,7 +20,7 @@ class Reading:
 
 
 def read_bindings(attention: Tensor, targets: Targets) -> list[Reading]:
-    """For one image's attention (h, w, T). docs/nodes.md defines the scores."""
+    """For one image's attention (h, w, T). The node's help page defines the scores."""
 
     def heat_of(words: Words) -> Tensor:
         return attention[..., sorted({p for word in words for p in word.positions})].mean(-1)

@@ -53,7 +53,7 @@ METHODS = {
     ),
     "syngen": Method(
         replace(PRESETS["paper"], losses=SynGen),
-        steps={"unet_grounded": 4, "unet": 1.5, "mmdit": 1.2},
+        steps={"unet_grounded": 4, "unet": 6, "mmdit": 1.2},
     ),
 }
 
