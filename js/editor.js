@@ -37,7 +37,8 @@ class Editor {
         app.queuePrompt(0, 1, [executionId(node)]);
       },
     });
-    addDisplay(node, this.view.root, 220);
+    addDisplay(node, this.view.root, 260);
+    node.widgets.find(({ name }) => name === "edits").options.getMaxHeight = () => 100;
     after(node, "onExecuted", (message) => (this.lastRun = message?.source?.[0] ?? this.lastRun));
     // Text changes in many ways (typing, undo, loading, relinking), and no one event covers them.
     after(node, "onAdded", () => {

@@ -105,10 +105,8 @@ def train(corpus: Corpus, epochs: int) -> None:
             optimiser.step()
         right = share_right(network.eval(), corpus.held_out)
         print(f"epoch {epoch + 1}: {right:.1%} of held-out captions exactly right", file=sys.stderr)
-        state = {
-            k: v.half() if v.is_floating_point() else v for k, v in network.state_dict().items()
-        }
-        save_file(state, builtin.WEIGHTS, {"vocabulary": "\n".join(vocabulary)})
+    state = {k: v.half() if v.is_floating_point() else v for k, v in network.state_dict().items()}
+    save_file(state, builtin.WEIGHTS, {"vocabulary": "\n".join(vocabulary)})
 
 
 def main(argv: list[str]) -> None:
@@ -116,6 +114,6 @@ def main(argv: list[str]) -> None:
     parser.add_argument("data", type=Path, help="folder with factual/, compbench/ and abc-6k.txt")
     parser.add_argument("prompts", type=Path, help="unlabelled prompts by real users, one a line")
     parser.add_argument("--spacy", default="en_core_web_trf", help="name or folder of the model")
-    parser.add_argument("--epochs", type=int, default=12)
+    parser.add_argument("--epochs", type=int, default=10)
     args = parser.parse_args(argv)
     train(Corpus(args.data, args.prompts, args.spacy, PARSES), args.epochs)

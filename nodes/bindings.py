@@ -20,6 +20,7 @@ class ExtractBindings(io.ComfyNode):
             display_name="Extract Bindings",
             category=CATEGORY,
             description="Reads a prompt's objects, their attributes and their relations.",
+            is_output_node=True,  # so that it can be run alone, and shows a cached result too
             inputs=[
                 prompt_input(),
                 io.Combo.Input(

@@ -28,8 +28,10 @@ def contact_sheet(readings: list[Reading], picture: Tensor | None, aspect: float
     if not readings:
         ImageDraw.Draw(sheet).text((_GAP, _GAP), "Nothing to bind.", "white", font)
     for number, reading in enumerate(readings):
-        heat = reading.heat - reading.heat.min()
-        heat = _to_pil(heat / heat.max().clamp_min(1e-20)).resize(size, Image.Resampling.BICUBIC)
+        raised = reading.heat - reading.heat.min()
+        heat = _to_pil(raised / raised.max().clamp_min(1e-20)).resize(
+            size, Image.Resampling.BICUBIC
+        )
         glow = Image.blend(under, ImageOps.colorize(heat, "#5500aa", "#ffff80", mid="#ff5522"), 0.7)
         tile = Image.new("RGB", (_TILE, size[1] + _LABEL), "#202020")
         tile.paste(Image.composite(glow, dimmed, heat), (0, _LABEL))

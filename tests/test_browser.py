@@ -1,5 +1,6 @@
 """The editor and the templates, in Chromium against the real server."""
 
+import itertools
 import json
 
 import browser
@@ -10,6 +11,7 @@ from semantic_binding.lab.server import ROOT
 from semantic_binding.lab.workflow import load_prompt
 
 TEMPLATES = sorted((ROOT / "workflows").glob("*.json"))
+SEEDS = itertools.count()
 MARKUP = "<img src=x onerror=window.ran=1>"
 SAMPLER = {"model": ["load", 0], "positive": ["encode", 0], "negative": ["negative", 0]}
 GRAPH = {
@@ -38,9 +40,11 @@ def chromium():
 def page(request, chromium, server):
     with browser.opened(chromium, server, nodes_2=request.param != "classic") as opened:
         opened.evaluate(browser.BUILD, GRAPH)
-        expect(opened.locator("[data-node-id]").first).to_have_count(int(request.param != "classic"))
+        expect(opened.locator("[data-node-id]").first).to_have_count(
+            int(request.param != "classic")
+        )
         yield opened
-        assert opened.errors == []
+        assert not opened.errors, opened.errors[0]
 
 
 def widget(page, kind, name, *value):
@@ -62,6 +66,7 @@ def shows(page, *rows):
 
 
 def test_a_moved_attribute_is_sampled_saved_and_restored(page, server, tmp_path):
+    widget(page, "SemBindKSampler", "seed", next(SEEDS))  # a cached node has no report
     word(page, "red").click()
     word(page, "cross").click()
     shows(page, "ring", "cross: red, blue")
@@ -78,18 +83,21 @@ def test_a_moved_attribute_is_sampled_saved_and_restored(page, server, tmp_path)
         expect(page.locator(".sembind-editor")).to_have_count(0)
         page.locator("#comfy-file-input").set_input_files(tmp_path / name)
         shows(page, "ring", "cross: red, blue")
-    page.errors[:] = [error for error in page.errors if "core workflow templates" not in error]
 
 
 def test_keys_undo_typing_markup_and_stale_text(page, server):
     widget(page, "SemBindExtract", "text", "a cat chasing a dog")
     shows(page, "cat", "dog", "cat → chasing → dog")
+    page.locator(".sembind-list").click()  # ComfyUI takes its undo snapshots on mouse-up
     word(page, "a").first.focus()
     for key in ("ArrowRight", "ArrowRight", "Enter", "r"):
         page.keyboard.press(key)
     shows(page, "cat", "dog", "dog → chasing → cat")
-    page.keyboard.press("Control+z")
+    page.wait_for_timeout(1000)  # ComfyUI's snapshot of the key before comes a frame later
+    page.keyboard.down("Control")
+    page.keyboard.press("z")
     shows(page, "cat", "dog", "cat → chasing → dog")
+    page.keyboard.up("Control")
     word(page, "chasing").click()
     page.keyboard.press("Delete")
     shows(page, "cat", "dog")

@@ -63,6 +63,18 @@ def test_a_relation_and_its_converse_place_the_cat_alike(first, second):
             ['cat@"a cat": black', "sofa", 'cat@"a cat" > on > sofa'],
         ),
         ("a bird on a tree branch", ["bird", "tree branch", "bird > on > tree branch"]),
+        (
+            "a king in a cape next to a witch holding a broom",
+            [
+                "king",
+                "cape",
+                "witch",
+                "broom",
+                "king > in > cape",
+                "king > next to > witch",
+                "witch > holding > broom",
+            ],
+        ),
         ("a teardrop mango", ["mango: teardrop"]),
         ("in this picture we can see a red bus", ["bus: red"]),
         ("a woman with a hat. She is smiling.", ["woman: smiling", "hat", "woman > with > hat"]),

@@ -35,6 +35,9 @@ def reply(objects, relations=()):
         f'<think>maybe {{"objects": ["8k"]}}</think>{ANSWER}',
         f"hmm {reply([['ball']])}</think>\n\n{ANSWER}",
         ANSWER.upper(),
+        ANSWER.replace(', "relations"', '}, {"relations"'),  # these two as SmolLM2 writes them
+        ANSWER.replace(', "relations"', '\n{"relations"'),
+        json.dumps(dict(reversed(json.loads(ANSWER).items()))),
         ANSWER.replace('"', "'").replace("]]", "],]"),
         json.dumps(json.loads(ANSWER), indent="\t"),
         reply(
@@ -60,6 +63,14 @@ def test_what_is_not_in_the_prompt_is_listed():
         assert any(missing in note for note in spec.notes)
 
 
+def test_cut_off_relations_are_noted_and_a_direction_is_made_whole():
+    spec = from_reply(PROMPT, ANSWER[:-12])
+    assert len(spec.attributes) == 2
+    assert "cut off" in spec.notes[0]
+    spec = from_reply("a cat left of a dog", reply([], [["cat", "left", "dog"]]))
+    assert "cat > left of > dog" in to_text(spec)
+
+
 def test_repeated_words_are_matched_by_their_neighbours():
     prompt = "a woman with red hair and a man with blue hair"
     objects = [["hair", "blue"], ["hair", "red"], ["man"], ["woman"]]
@@ -73,7 +84,7 @@ def test_repeated_words_are_matched_by_their_neighbours():
     [
         ("", "no complete JSON"),
         ("The picture shows wolves.", "larger model"),
-        (ANSWER[:-30], "length limit"),
+        (ANSWER[:60], "length limit"),
         (f"<think>so {ANSWER}", "length limit"),
         (reply([["robot", "tin"]]), 'names no object of this prompt.*"robot"'),
         ('{"objects": ' + "[" * 5000 + "]" * 5000 + "}", "no complete JSON"),

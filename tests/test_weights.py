@@ -172,6 +172,7 @@ def test_quantized_gradient_equals_that_of_the_weights_dequantized(form, poison)
                 weight = comfy.quant_ops.QuantizedTensor.from_float(layer.weight.data, layout)
                 layer.weight = torch.nn.Parameter(weight, requires_grad=False)
                 layer.quant_format, layer.layout_type = form, layout
+                layer._full_precision_mm = form in ("nvfp4", "mxfp8")  # as the host sets on a CPU
                 expected = weight.dequantize()
                 if form == "nvfp4":
                     scale = torch.linspace(0.5, 1.5, layer.in_features)

@@ -1,6 +1,7 @@
 """The built-in extractor (docs/extractor.md)."""
 
 from collections import defaultdict
+from collections.abc import Collection
 from functools import cache
 from itertools import product
 from pathlib import Path
@@ -47,13 +48,14 @@ def read(prompt: str, sentences: list[list[Token]], network: Network | None = No
         for found, (owner, subject, object_) in zip(
             spans, network.arcs(states, ends).numpy(), strict=True
         ):
-            things = found["entity"]
+            things, links = found["entity"], found["relation"]
             entities.update(things.values())
             for end, span in found["attribute"].items():
-                attributes.update((e, span) for e in _ends(owner[end].tolist(), things))
+                attributes.update((e, span) for e in _ends(owner[end].tolist(), things, links))
             for end, span in found["relation"].items():
                 pairs = product(
-                    _ends(subject[end].tolist(), things), _ends(object_[end].tolist(), things)
+                    _ends(subject[end].tolist(), things, links),
+                    _ends(object_[end].tolist(), things),
                 )
                 relations.update((s, span, o) for s, o in pairs if s != o)
     return Spec(prompt, frozenset(entities), frozenset(attributes), frozenset(relations))
@@ -73,8 +75,17 @@ def _spans(sentence: list[Token], tags: list[int]) -> Found:
     return found
 
 
-def _ends(logits: list[float], entities: dict[int, Span]) -> list[Span]:
-    """The entities that an arc more likely reaches than not, or else the likeliest."""
-    best = max((logits[end] for end in entities), default=0.0)
-    least = max(min(best, 0.0), _LEAST_LOGIT)
-    return [span for end, span in entities.items() if logits[end] >= least]
+def _ends(
+    logits: list[float], entities: dict[int, Span], links: Collection[int] = ()
+) -> list[Span]:
+    """The entities that an arc more likely reaches than not, or else the likeliest.
+
+    Several share one only as a list, "a cat and a dog": with none of `links` between them.
+    """
+    best = max(entities, key=logits.__getitem__, default=0)
+    least = max(min(logits[best], 0.0), _LEAST_LOGIT)
+    return [
+        span
+        for end, span in entities.items()
+        if logits[end] >= least and not any(min(end, best) < at < max(end, best) for at in links)
+    ]

@@ -50,7 +50,9 @@ class _Matcher:
         triples = [found for entry in answer.relations if (found := self._relation(*entry))]
         pairs = [(e, self._attribute(e, look)) for e, looks in placed if e for look in looks]
         if answer.unread:
-            self._notes.append(f"Entries of the reply in an unknown form: {answer.unread}.")
+            self._notes.append(
+                f"Entries of the reply that are cut off or in an unknown form: {answer.unread}."
+            )
         return Spec(
             prompt,
             frozenset(map(self._span, self._entities)),
@@ -80,7 +82,8 @@ class _Matcher:
 
     def _relation(self, first: str, words: str, second: str) -> tuple[Range, Range, Range] | None:
         ends = [self._mentions(first), self._mentions(second)]
-        places = self._find(words, note=True)
+        # "left" gives no direction without the "of" that follows it in the prompt.
+        places = [(a, b + (self._stems[b] == "of")) for a, b in self._find(words, note=True)]
         triples = (
             (subject, place, other)
             for place in [place for place in places[: 4 * _NEAREST] if self._is_free(place)]

@@ -1,8 +1,6 @@
 """Reading an LLM's reply: finding its JSON, and listing what that says."""
 
 import re
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +12,9 @@ from ..spec import MAX_ENTITIES, check_length
 MAX_REPLY = 200_000
 _MAX_JSON = 40_000  # characters parsed in all, last answer first
 _THINKING = re.compile(r"</(?:think|thinking|thought|reasoning)>|<channel\|>", re.IGNORECASE)
-_OPENING = re.compile(r"\{\s*[\"']?(?:objects|entities|relations)\b", re.IGNORECASE)
+_KEY = re.compile(
+    r"([{,])\s*[\"']?(objects|entities|relations)[\"']?\s*:\s*(?=[\[{])", re.IGNORECASE
+)
 _QUOTES = str.maketrans("\u201c\u201d\t\u00a0", '""  ')
 
 
@@ -22,46 +22,66 @@ _QUOTES = str.maketrans("\u201c\u201d\t\u00a0", '""  ')
 class Answer:
     objects: list[tuple[str, list[str]]]  # name, attributes
     relations: list[list[str]]  # subject, words, object
-    unread: int  # entries of some other shape
+    unread: int  # entries that are cut off, or of some other shape
 
 
 def answers(reply: str) -> list[Answer]:
     """Every answer in a reply, the last first. A model may repeat the examples or think aloud."""
     check_length(reply, "reply", MAX_REPLY)
     text = _THINKING.split(reply)[-1].translate(_QUOTES)
-    found, budget = [], _MAX_JSON
-    for start, stop in reversed([] if "<think>" in text else list(_blocks(text))):
-        budget -= stop - start
-        if budget < 0:
-            break
-        # YAML is JSON that forgives single quotes and trailing commas. This loader makes strings.
-        with suppress(yaml.YAMLError, RecursionError):
-            found.append(_answer(yaml.load(text[start:stop], yaml.BaseLoader)))
+    groups = [] if "<think>" in text else _groups(text)
+    found = [_answer(group) for group in groups if group.get("objects") is not None]
     if not found:
         unfinished = "<think>" in text or text.count("{") > text.count("}")
         advice = "raise the LLM's length limit" if unfinished else "try a larger model"
         raise BindingError(
-            f'The reply holds no complete JSON object with "objects" in it (of at most '
+            f'The reply holds no complete JSON list of "objects" (of at most '
             f"{_MAX_JSON:,} characters). Give the LLM the instruction from LLM Prompt, and "
             f"{advice}. The reply began: {reply.strip()[:80]!r}"
         )
     return found
 
 
-def _blocks(text: str) -> Iterator[tuple[int, int]]:
-    opened = []
-    for brace in re.finditer("[{}]", text):
-        if brace[0] == "{":
-            opened.append(brace.start())
-        elif opened and _OPENING.match(text, start := opened.pop()):
-            yield start, brace.end()
+def _groups(text: str) -> list[dict[str, Any]]:
+    """Each answer's lists, last answer first. A list that cannot be read is None.
+
+    Lists are read one by one, because small models often misplace the braces round them.
+    """
+    opened, closing = [], {}
+    for bracket in re.finditer(r"[\[\]{}]", text):
+        if bracket[0] in "[{":
+            opened.append(bracket.start())
+        elif opened:
+            closing[opened.pop()] = bracket.end()
+    starts: list[dict[str, int]] = [{}]
+    for key in _KEY.finditer(text):
+        name = "relations" if key[2].lower() == "relations" else "objects"
+        if name in starts[-1] or (key[1], name) == ("{", "objects"):
+            starts.append({})
+        starts[-1][name] = key.end()
+    groups, budget = [], _MAX_JSON
+    for group in reversed(starts):
+        texts = {name: text[start : closing.get(start, start)] for name, start in group.items()}
+        budget -= sum(map(len, texts.values()))
+        if budget < 0:
+            break
+        groups.append({name: _parse(source) for name, source in texts.items()})
+    return groups
 
 
-def _answer(data: Any) -> Answer:
-    listed = _field(data, "objects", "entities")
+def _parse(source: str) -> Any:
+    """YAML is JSON that forgives single quotes and trailing commas. This loader makes strings."""
+    try:
+        return yaml.load(source, yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError):
+        return None
+
+
+def _answer(data: dict[str, Any]) -> Answer:
+    listed = data["objects"]
     if isinstance(listed, dict) and not _field(listed, "name"):
         listed = [{"name": name, "attributes": looks} for name, looks in listed.items()]
-    objects, relations, unread = [], [], 0
+    objects, relations, unread = [], [], int(data.get("relations", ()) is None)
     for entry in _items(listed):
         name = entry if isinstance(entry, str) else _field(entry, "name", "object", "entity")
         looks = _items(_field(entry, "attributes"), values=True)

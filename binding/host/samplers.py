@@ -33,7 +33,7 @@ def with_step_hook(sampler: Any, hook: StepHook) -> Any:
     function: Any = getattr(sampler, "sampler_function", type(sampler))
     name = getattr(function, "__name__", "custom").removeprefix("sample_").removesuffix("_function")
     home = uni_pc if name.startswith("unipc") else comfy.k_diffusion.sampling
-    if name not in CALLS_PER_STEP or function is not getattr(home, f"sample_{name}", None):
+    if name not in CALLS_PER_STEP or function != getattr(home, f"sample_{name}", None):
         raise _unsupported(name)
     hooked = copy.copy(sampler)
     proxy = _UniPCModel if home is uni_pc else _HookedModel

@@ -42,7 +42,7 @@ def measure(
     samples = []
     for seed, caption in enumerate(captions(kind, prompts, tuning), TUNING if tuning else REPORTED):
         start = time.process_time()
-        pictures = draw(*loaded[:2], METHODS[method], step, caption, seed, BATCH).numpy()
+        pictures = draw(loaded[0], loaded[1], METHODS[method], step, caption, seed, BATCH).numpy()
         seconds += time.process_time() - start
         samples.append(pictures[0])
         for picture in pictures:

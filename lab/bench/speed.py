@@ -53,7 +53,7 @@ def _peer(dtype: torch.dtype) -> Any:
 
 def _alone(contender: str, dtype: str) -> float:
     """Peak memory, weights included, of a process that makes one update."""
-    command = [sys.executable, Path(__file__).parents[1] / "boot.py", "bench", "speed"]
+    command = [sys.executable, str(Path(__file__).parents[1] / "boot.py"), "bench", "speed"]
     run = subprocess.run(
         [*command, "--dtype", dtype, "--memory-of", contender], stdout=subprocess.PIPE, check=True
     )

@@ -33,7 +33,7 @@ class Writer:
             self._list,
             self._narration,
         ]
-        self._rng.choices(forms, [5, 3, 5, 2, 3, 2])[0]()
+        self._rng.choices(forms, [5, 5, 5, 2, 3, 2])[0]()
         self._styles(0.35, before=",")
         entities, attributes = frozenset(self._entities), frozenset(self._attributes)
         return Spec(self._text, entities, attributes, frozenset(self._relations))
@@ -80,10 +80,19 @@ class Writer:
     def _character(self) -> None:
         """a woman with red hair wearing a blue dress and boots, holding a sword"""
         self._medium()
-        for turn in range(self._rng.choice([1, 1, 1, 2])):
-            if turn:
+        who: list[Span] = []
+        for _ in range(self._rng.choice([1, 2, 2])):
+            before, link = who, None
+            if before and self._chance(0.6):  # what follows the second one is about the second one
+                self._say("," if self._chance(0.3) else "")
+                link = self._say(
+                    self._pick("action", "does") if self._chance(0.3) else self._place_words()
+                )
+            elif before:
                 self._say(self._rng.choice(["and", ",", "BREAK", ", and"]))
             who = [self._noun("person", "person", "animal")]
+            if link:
+                self._relate(before, link, who)
             parts = [
                 ("with", "body"),
                 (self._pick("wears"), "clothes"),
@@ -108,7 +117,7 @@ class Writer:
                 self._relate(who, span, things)
             if self._chance(0.15):
                 self._negation()
-            if self._chance(0.35):
+            if not link and self._chance(0.25):
                 self._say("," if self._chance(0.5) else "")
                 if self._chance(0.3):
                     self._attributes.add((who[0], self._say(self._pick("pose"))))
