@@ -107,9 +107,7 @@ def main(argv: list[str]) -> None:
             shares = ", ".join(f"{method} {share:.1%}" for method, share in summary.items())
             print(f"Right: {shares}. See {args.out / 'comparison.png'}", flush=True)
             if args.serve:
-                print(
-                    f"Open {server.url}, then Templates > proving-ground. Ctrl+C stops.", flush=True
-                )
+                print(f"Open {server.url} and drop {WORKFLOW} on it. Ctrl+C stops.", flush=True)
                 server.process.wait()
     except ServerError as error:
         sys.exit(str(error))

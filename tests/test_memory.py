@@ -48,6 +48,17 @@ def test_the_frugal_pass_is_smaller_and_the_estimates_are_near(family):
         assert 0.6 < footprint(model, "all").needed(x.shape, is_frugal) / measured < 3
 
 
+def test_joint_attention_memory_grows_linearly_with_the_image():
+    model, conditioning = tiny_model("Flux"), bound(tiny_clip("Flux"))
+    small, large = (
+        peak_bytes(
+            lambda side=side: gradients(model, conditioning, [latent(model, size=(side, 64))])
+        )
+        for side in (64, 256)
+    )
+    assert 2 < large / small < 4.1
+
+
 def test_peak_memory_is_the_same_at_1_and_20_updates():
     arguments = inputs(steps=1, size=(24, 24))
     guided(arguments)

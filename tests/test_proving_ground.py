@@ -12,10 +12,12 @@ from hosted import applied, bound, distance, guided, plain
 from hypothesis import given
 from hypothesis import strategies as st
 from semantic_binding.binding.errors import BindingError
+from semantic_binding.binding.extract import extract
 from semantic_binding.binding.guidance.noise import best_noise, candidate
 from semantic_binding.binding.host.conditioning import KEY
 from semantic_binding.lab.bench import quality
 from semantic_binding.lab.bench.methods import METHODS, draw
+from semantic_binding.lab.extract import to_row
 from semantic_binding.lab.ground import judge, models, scenes
 from semantic_binding.nodes.inspection import InspectBindings
 
@@ -55,6 +57,13 @@ def test_the_judge_accepts_a_drawn_scene_and_no_change_to_its_caption(seed, coun
         assert any(verdicts.values())
         assert not (verdicts["left of"] and verdicts["right of"])
         assert not verdicts["above"] or scene[0].top < scene[1].top
+
+
+def test_the_extractor_reads_the_benchmarks_captions():
+    for caption in (c for kind in quality.SETS for c in quality.captions(kind, 20, False)):
+        row = to_row(extract(str(caption)))
+        assert [(colour, shape) for shape, colour in row["attributes"]] == [*caption.things]
+        assert [words for _, words, _ in row["relations"]] == [*filter(None, [caption.relation])]
 
 
 def test_the_weights_are_small():

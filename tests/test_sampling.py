@@ -1,6 +1,7 @@
 import logging
 
 import comfy.cldm.cldm
+import comfy.cli_args
 import comfy.controlnet
 import comfy.model_management
 import comfy.ops
@@ -17,6 +18,7 @@ from semantic_binding.binding.errors import BindingError
 from semantic_binding.binding.guidance.step import Step
 from semantic_binding.binding.host import weights
 from semantic_binding.binding.host.conditioning import KEY
+from semantic_binding.binding.host.memory import Footprint
 from semantic_binding.lab import random_models
 from semantic_binding.nodes.rbind import RBindKSampler
 from semantic_binding.nodes.settings import RBindSettings
@@ -79,42 +81,53 @@ def test_several_chunks(family):
 
 
 def state(model):
-    return [
+    """Everything that a pass changes for a while."""
+    modules = [
         (
             sorted(vars(m)),
             [id(p) for p in m._parameters.values()],
-            len(m._forward_hooks),
-            len(m._forward_pre_hooks),
+            len(m._forward_hooks) + len(m._forward_pre_hooks),
         )
         for m in model.model.modules()
     ]
+    flags = (getattr(comfy.model_management, "in_training", None), dict(vars(comfy.cli_args.args)))
+    return modules, flags, torch.is_grad_enabled(), torch._C._len_torch_function_stack()
 
 
-@pytest.mark.parametrize("how", ["error", "cancel", "backward"])
-@pytest.mark.parametrize("family", ["SD15", "SD3.5"])
-def test_a_failed_or_cancelled_run_leaves_nothing_behind(family, how, monkeypatch):
-    arguments = inputs(family)
+@pytest.mark.parametrize("how", ["error", "cancel"])
+@pytest.mark.parametrize("family", ["SD15", "SD3.5", "Flux"])
+def test_a_run_that_fails_or_is_cancelled_at_any_layer_leaves_nothing_behind(
+    family, how, monkeypatch
+):
+    arguments = inputs(family, steps=1, size=(8, 8), batch=2)
     expected, before = stock(arguments), state(arguments["model"])
-    layers = [m for m in arguments["model"].model.modules() if isinstance(m, torch.nn.Linear)]
+    raised = comfy.model_management.InterruptProcessingException if how == "cancel" else KeyError
+    cast, uncast = comfy.ops.cast_bias_weight, comfy.ops.uncast_bias_weight
+    count = {"calls": 0, "pinned": 0, "fail_at": None}
 
-    def fail(*_):
-        if how != "cancel":
-            raise ZeroDivisionError
-        comfy.model_management.interrupt_current_processing()
+    def counted(function, pins):
+        def call(*args, **kwargs):
+            count["calls"] += pins >= 0
+            if pins >= 0 and count["calls"] == count["fail_at"]:
+                raise raised
+            count["pinned"] += pins
+            return function(*args, **kwargs)
 
-    raised = (
-        comfy.model_management.InterruptProcessingException
-        if how == "cancel"
-        else ZeroDivisionError
-    )
-    with (
-        monkeypatch.context() as patch,
-        layers[9].register_forward_pre_hook((lambda *_: None) if how == "backward" else fail),
-    ):
-        patch.setattr(weights, "input_gradient", fail)
-        with pytest.raises(raised):
-            guided(arguments)
-    assert state(arguments["model"]) == before
+        return call
+
+    with monkeypatch.context() as patch:
+        patch.setattr(comfy.ops, "cast_bias_weight", counted(cast, 1))
+        patch.setattr(comfy.ops, "uncast_bias_weight", counted(uncast, -1))
+        patch.setattr(weights, "_run", counted(weights._run, 0))
+        if how == "cancel":  # and on the checkpointed path
+            patch.setattr(Footprint, "needed", lambda _, __, frugal: 1 if frugal else 10**15)
+        guided(arguments, updates=1)
+        for fail_at in range(1, count["calls"], count["calls"] // 12):  # forward, backward
+            count.update(calls=0, fail_at=fail_at)
+            with pytest.raises(raised):
+                guided(arguments, updates=1)
+            assert count["pinned"] == 0
+            assert state(arguments["model"]) == before
     assert torch.equal(stock(arguments), expected)
 
 

@@ -171,8 +171,8 @@ def test_with_another_attention_patch_in_either_order(mode):
 @pytest.mark.parametrize("mode", MODES)
 def test_with_rbind_in_either_order(mode):
     arguments = inputs(steps=2) | structured("SD15", mode)
-    samples, _ = guided(arguments)
-    first = structured("SD15", mode, model=applied(tiny_model("SD15")))
+    samples, _ = guided(arguments, "balanced")
+    first = structured("SD15", mode, model=applied(tiny_model("SD15"), "balanced"))
     assert torch.equal(stock(arguments | first), samples)
     x = [latent(arguments["model"])]
     ((actual, _),) = gradients(arguments["model"], arguments["positive"], x)

@@ -93,16 +93,8 @@ class _Patch:
         else:
             sampler = with_step_hook(executor.class_obj, run.guide)
             if run.candidates > 1 and mask is None and noise.any() and not latent.any():
-                scale, full = (
-                    guider.inner_model.model_sampling.noise_scaling,
-                    sampler.max_denoise(guider, sigmas),
-                )
-                noise = run.choose_noise(
-                    noise,
-                    lambda n: scale(sigmas[0], n, latent, full),
-                    sigmas[0],
-                    extra["model_options"],
-                )
+                is_full = sampler.max_denoise(guider, sigmas)
+                noise = run.choose_noise(noise, sigmas[0], is_full, extra["model_options"])
             inner = WrapperExecutor(sampler.sample, sampler, executor.wrappers, executor.idx + 1)
             samples = inner.execute(guider, sigmas, extra, callback, noise, latent, mask, *rest)
             run.write(report, self.family.name, len(sigmas) - 1)

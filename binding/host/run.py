@@ -1,6 +1,5 @@
 """The guidance of one sampling run: the choice of noise, and R-Bind's Algorithm 1."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -31,13 +30,12 @@ class Run:
         self._notes: list[str] = []
         self._idle = 0  # steps that ended early, with nothing left to move
 
-    def choose_noise(
-        self, noise: Tensor, start: Callable[[Tensor], Tensor], sigma: Tensor, options: Any
-    ) -> Tensor:
-        """`start` makes the first latent of a noise."""
+    def choose_noise(self, noise: Tensor, sigma: Tensor, is_full: bool, options: Any) -> Tensor:
+        """For a run on an empty latent. `is_full` says that it starts at the model's top sigma."""
 
         def score(candidate: Tensor) -> Tensor:
-            x, total = start(candidate), torch.zeros(len(noise), device=noise.device)
+            x = self._sampling.noise_scaling(sigma, candidate, torch.zeros_like(noise), is_full)
+            total = torch.zeros(len(noise), device=noise.device)
             for cond, objective in self._bound:
                 attention = self._cut.attention(cond, x, sigma.expand(len(x)), options)
                 if attention is not None:

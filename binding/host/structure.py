@@ -43,8 +43,9 @@ def apply_structure(
 
 def with_structure(model: Any) -> Any:
     patched, family = model.clone(), family_of(model)
-    patched.remove_wrappers_with_key(WrappersMP.SAMPLER_SAMPLE, _KEY)
-    patched.add_wrapper_with_key(WrappersMP.SAMPLER_SAMPLE, _KEY, partial(_sample, family))
+    # Outermost, so that R-Bind chooses its noise on the patched model in either node order.
+    others = patched.wrappers.get(WrappersMP.SAMPLER_SAMPLE, {})
+    patched.wrappers[WrappersMP.SAMPLER_SAMPLE] = {_KEY: [partial(_sample, family)], **others}
     return patched
 
 

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import resource
 import statistics
 import subprocess
 import sys
@@ -41,6 +40,8 @@ def _medians(times: Times) -> dict[str, float]:
 def _peak_gb() -> float:
     if torch.cuda.is_available():
         return torch.cuda.max_memory_allocated() / 1e9
+    import resource  # not on Windows
+
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
 
@@ -102,10 +103,13 @@ def wide(dtype: str, rounds: int) -> list[dict[str, Any]]:
         Contenders(model, Case(name, 256)).guided()  # warms up
         for case in cases:
             ours = Contenders(model, case)
+            if torch.cuda.is_available():
+                torch.cuda.reset_peak_memory_stats()
             for _ in range(rounds):
                 ours.guided()
             t = _medians(ours.times)
             rows.append(asdict(case) | t | {"update_vs_step": t["update"] / t["step"]})
+            rows[-1] |= {"peak_vram_gb": _peak_gb()} if torch.cuda.is_available() else {}
             print(rows[-1], file=sys.stderr)
         del model, ours
         comfy.model_management.unload_all_models()
