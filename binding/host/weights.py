@@ -29,6 +29,7 @@ _STOCK = {
 # Factors on a linear layer's input that are not in the weight that the host hands out.
 _SCALES = ("scale_weight", "pre_quant_scale")
 _PROBED_ROWS = 64
+_FEW_POSITIONS = 128  # up to here, a convolution kernel mostly spends its time repacking the weight
 
 
 def alias(x: Tensor) -> Tensor:
@@ -73,6 +74,10 @@ def input_gradient(layer: Any, shape: torch.Size, gradient: Tensor) -> Tensor:
     """A linear or convolution layer's backward."""
     with torch.no_grad(), borrowed(layer, gradient) as (weight, _):
         if isinstance(layer, nn.Conv2d):
+            if layer.groups == 1 and gradient[:, 0].numel() <= _FEW_POSITIONS:
+                columns = weight.flatten(1).T @ gradient.flatten(2)
+                spacing: Any = (layer.dilation, layer.padding, layer.stride)
+                return F.fold(columns, shape[2:], layer.kernel_size, *spacing)
             geometry: Any = (layer.stride, layer.padding, layer.dilation, layer.groups)
             return conv2d_input(shape, weight, gradient, *geometry)
         return gradient @ _scaled(layer, weight)

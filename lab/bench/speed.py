@@ -76,11 +76,13 @@ def headline(dtype: str, rounds: int) -> dict[str, Any]:
             continue
         ours.structure("values")
         ours.uncut()
+        ours.unfused()
         ours.structure("conjunction")
     t, family = _medians(ours.times), FAMILIES["SD15"]
     sigmas = comfy.samplers.calculate_sigmas(model.model.model_sampling, "normal", STEPS)
     result = {
         "update_vs_step": t["update"] / t["step"],
+        "update_vs_unfused_step": t["update"] / t["unfused_step"],
         "uncut_vs_step": t["uncut"] / t["step"],
         "peer_vs_update": t["peer"] / t["update"],
         "memory_vs_peer": memory["ours"] / memory["peer"],

@@ -11,6 +11,7 @@ from unittest import mock
 import comfy.samplers
 import nodes as host_nodes
 import torch
+from comfy.ldm.modules import attention
 
 from ...binding.guidance.presets import PRESETS, Settings
 from ...binding.guidance.structure import Structure, conjunction_structure, values_structure
@@ -101,6 +102,11 @@ class Contenders:
             self._sample(
                 "step", patch_model(self._model, PRESETS["paper"], 1.0, Settings(updates=1))
             )
+
+    def unfused(self) -> None:
+        """A plain step with the attention that the host picks by itself on a CPU."""
+        with mock.patch.object(attention, "optimized_attention", attention.attention_sub_quad):
+            self._sample("unfused_step", self._model)
 
     def structure(self, mode: str) -> None:
         changes = 0.1 * torch.randn(2, *self._text.shape[1:])
