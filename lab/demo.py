@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import random
 import sys
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from ..binding.guidance.presets import PRESETS
 from .ground.judge import is_right
-from .ground.scenes import Caption, random_caption
+from .ground.scenes import Caption, captions
 from .server import Server, ServerError, serve
 from .workflow import load_prompt
 
@@ -23,22 +22,22 @@ _ROWS, _COLUMNS, _CELL, _GAP, _LINE = 4, 6, 64, 6, 26
 Row = tuple[Caption, dict[str, list[Image.Image]]]
 
 
-def generate(server: Server, captions: list[Caption], model: str, preset: str) -> list[Row]:
+def generate(server: Server, prompts: list[Caption], model: str, preset: str) -> list[Row]:
     """Each prompt has its own seed, which plain and guided share."""
     prompt = load_prompt(WORKFLOW, server.get("/object_info").json())
     prompt["SemBindGroundLoader"]["inputs"]["name"] = model
     prompt["EmptyLatentImage"]["inputs"]["batch_size"] = PER_PROMPT
     prompt["SemBindKSampler"]["inputs"]["preset"] = preset
     jobs = []
-    for seed, caption in enumerate(captions):
+    for seed, caption in enumerate(prompts):
         prompt["SemBindExtract"]["inputs"]["text"] = str(caption)
         prompt["KSampler"]["inputs"]["seed"] = prompt["SemBindKSampler"]["inputs"]["seed"] = seed
         jobs.append(server.queue(prompt))
     rows = []
-    for number, (caption, job) in enumerate(zip(captions, jobs, strict=True), 1):
+    for number, (caption, job) in enumerate(zip(prompts, jobs, strict=True), 1):
         outputs = server.result(job)
         rows.append((caption, {name: server.images(outputs[n]) for name, n in METHODS.items()}))
-        print(f"{number}/{len(captions)} {caption}", file=sys.stderr)
+        print(f"{number}/{len(prompts)} {caption}", file=sys.stderr)
     return rows
 
 
@@ -85,17 +84,16 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--model", choices=models, default="unet_grounded")
     parser.add_argument("--preset", choices=list(PRESETS), default="balanced")
     args = parser.parse_args(argv)
-    rng = random.Random(2)
     try:
         own = [] if args.prompt is None else [Caption.parse(args.prompt)] * _ROWS
         args.out.mkdir(parents=True, exist_ok=True)
     except (ValueError, OSError) as error:
         parser.error(str(error))
-    captions = own or [random_caption(rng, 2) for _ in range(PROMPTS)]
+    prompts = own or captions("two", PROMPTS, tuning=False)
     print("Starting ComfyUI", file=sys.stderr)
     try:
         with serve() as server:
-            rows = generate(server, captions, args.model, args.preset)
+            rows = generate(server, prompts, args.model, args.preset)
             summary = {method: share_right(rows, method) for method in METHODS}
             comparison(rows, summary, args.model).save(args.out / "comparison.png")
             details = {

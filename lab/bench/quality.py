@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import random
 import sys
 import time
 from pathlib import Path
@@ -15,24 +14,13 @@ from scipy.stats import binomtest
 
 from ..ground import models
 from ..ground.judge import find_things, is_right
-from ..ground.scenes import RELATIONS, SIDE, Caption, random_caption
+from ..ground.scenes import SIDE, captions
 from .methods import METHODS, draw
 
 SETS = ("two", "three", "relation")
 BATCH = 15
 REPORTED, TUNING = 0, 1000  # the first seed of each
 _SHOWN = 8
-
-
-def captions(kind: str, count: int, tuning: bool) -> list[Caption]:
-    """Each possible prompt belongs either to tuning or to the report."""
-    rng, found = random.Random(f"{kind} {tuning}"), list[Caption]()
-    while len(found) < count:
-        things = random_caption(rng, 3 if kind == "three" else 2).things
-        caption = Caption(things, rng.choice(list(RELATIONS)) if kind == "relation" else None)
-        if (random.Random(str(caption)).random() < 0.5) == tuning:
-            found.append(caption)
-    return found
 
 
 def measure(

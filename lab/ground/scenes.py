@@ -78,6 +78,17 @@ def random_caption(rng: random.Random, count: int) -> Caption:
     return Caption(tuple(zip(colours, shapes, strict=True)))
 
 
+def captions(kind: str, count: int, tuning: bool) -> list[Caption]:
+    """Each possible prompt belongs either to tuning or to the report."""
+    rng, found = random.Random(f"{kind} {tuning}"), list[Caption]()
+    while len(found) < count:
+        things = random_caption(rng, 3 if kind == "three" else 2).things
+        caption = Caption(things, rng.choice(list(RELATIONS)) if kind == "relation" else None)
+        if (random.Random(str(caption)).random() < 0.5) == tuning:
+            found.append(caption)
+    return found
+
+
 def random_scene(rng: random.Random, count: int) -> list[Thing]:
     """`count` objects that do not overlap, on a four-pixel grid."""
     kinds = random_caption(rng, count).things
