@@ -1,4 +1,5 @@
 // Small helpers for adding to a ComfyUI node.
+import { app } from "../../scripts/app.js";
 
 /** Calls `listener` after one of a node's own callbacks. */
 export function after(node, name, listener) {
@@ -15,4 +16,12 @@ export function addDisplay(node, element, height) {
   element.style.minHeight = `${height - 20}px`;
   const options = { serialize: false, hideOnZoom: false, getMinHeight: () => height };
   node.addDOMWidget("sembind_display", "sembind_display", element, options).serialize = false;
+  // Undo makes the node anew, and some versions of Nodes 2.0 go on showing the old one's element.
+  element.dataset.sembindDisplay = "";
+  const takeOver = () => {
+    if (element.isConnected || node.graph !== app.canvas.graph) return;
+    const shown = `[data-node-id="${CSS.escape(node.id)}"] [data-sembind-display]`;
+    document.querySelector(shown)?.replaceWith(element);
+  };
+  after(node, "onAdded", () => requestAnimationFrame(takeOver));
 }

@@ -93,11 +93,8 @@ def test_keys_undo_typing_markup_and_stale_text(page, server):
     for key in ("ArrowRight", "ArrowRight", "Enter", "r"):
         page.keyboard.press(key)
     shows(page, "cat", "dog", "dog → chasing → cat")
-    page.wait_for_timeout(1000)  # ComfyUI's snapshot of the key before comes a frame later
-    page.keyboard.down("Control")
-    page.keyboard.press("z")
+    page.keyboard.press("Control+z")
     shows(page, "cat", "dog", "cat → chasing → dog")
-    page.keyboard.up("Control")
     word(page, "chasing").click()
     page.keyboard.press("Delete")
     shows(page, "cat", "dog")
@@ -116,7 +113,9 @@ def test_keys_undo_typing_markup_and_stale_text(page, server):
     expect(page.locator(".sembind-status")).to_contain_text("Press Refresh")
     with page.expect_response("**/api/prompt") as queued:
         page.locator(".sembind-tools").get_by_text("Refresh").click()
-    assert len(server.result(queued.value.json()["prompt_id"])) == 2  # nothing was sampled
+    ran = server.result(queued.value.json()["prompt_id"])
+    kinds = {page.evaluate("(id) => app.graph.getNodeById(id).type", node) for node in ran}
+    assert kinds - {"SemBindExtract"} == {"SemBindEdit"}  # nothing was sampled
     expect(page.locator(".sembind-prompt")).to_have_text(f"a red hat, {MARKUP}")
     expect(page.locator(".sembind-note")).to_contain_text(MARKUP)
     expect(page.locator(".sembind-status")).to_contain_text("stale")
