@@ -167,3 +167,34 @@ def test_the_wheel_holds_one_import_package(tmp_path):
         "semantic_binding"
     }
     assert "semantic_binding/binding/extract/builtin.safetensors" in names
+
+
+def test_the_llm_structure_settings_and_inspect_nodes_in_one_graph(server):
+    prompt = demo_prompt(server, steps=4, model=["structure", 0], positive=["structure", 1])
+    load, encoded = "SemBindGroundLoader", ["SemBindEncode", 0]
+    reply = json.dumps({"objects": {"ring": ["green"], "cross": ["white"]}})
+    settings = server.get("/object_info/SemBindSettings").json()["SemBindSettings"]["input"]
+    defaults = {name: options.get("default") for name, (_, options) in settings["required"].items()}
+    added = {
+        "ask": ("SemBindLLMPrompt", {"text": "a green ring and a white cross"}),
+        "read": ("SemBindFromLLM", {"text": ["ask", 1], "reply": reply}),
+        "structure": (
+            "SemBindStructure",
+            {"model": [load, 0], "clip": [load, 1], "conditioning": encoded}
+            | {"mode": "auto", "strength": 1.0},
+        ),
+        "settings": ("SemBindSettings", defaults | {"step_rule": "gradient", "window": 1.0}),
+        "inspect": (
+            "SemBindInspect",
+            {"model": [load, 0], "conditioning": encoded, "latent": ["SemBindKSampler", 0]},
+        ),
+        "heatmaps": ("PreviewImage", {"images": ["inspect", 0]}),
+    }
+    prompt |= {key: {"class_type": kind, "inputs": given} for key, (kind, given) in added.items()}
+    prompt["SemBindEdit"]["inputs"]["spec"] = ["read", 0]
+    prompt["SemBindKSampler"]["inputs"]["settings"] = ["settings", 0]
+    texts = {key: output.get("text", [""])[0] for key, output in server.run(prompt).items()}
+    assert texts["read"].startswith("ring: green\ncross: white")
+    assert texts["structure"] == "Mode: conjunction.\n[a green ring]\n[a white cross]"
+    assert texts["SemBindKSampler"].startswith("Guided 4 of 4 steps")
+    assert "cross: white" in texts["inspect"]
