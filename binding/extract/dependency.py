@@ -6,7 +6,7 @@ from itertools import product
 
 from ..spec import Span, Spec
 from .lexicon import ABSTRACT, AMOUNTS, COUNTS, LOOKS, MEDIA, PLACES, PRONOUNS, is_style
-from .prompt import Token
+from .prompt import Token, span_of
 
 _NOUNS = ("NOUN", "PROPN")
 _NEGATIONS = ("no", "not", "without", "never", "non")
@@ -183,8 +183,8 @@ class _Reading:
         return max((n for n in markers if n.at < node.at), key=lambda n: n.at, default=None)
 
     def _span(self, first: Node, last: Node) -> Span | None:
-        spans = [n.token.span for n in self._nodes[first.at : last.at + 1] if n.token.span]
-        return Span(spans[0].start, spans[-1].end) if spans else None
+        words = [n.token for n in self._nodes[first.at : last.at + 1] if n.token.span]
+        return span_of(words) if words else None
 
 
 def _first_conjunct(node: Node) -> Node:

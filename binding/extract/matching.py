@@ -8,7 +8,7 @@ from ..errors import BindingError
 from ..spec import Span, Spec
 from ..spec.words import word_keys
 from .lexicon import COUNTS, DETERMINERS, stem
-from .prompt import Token
+from .prompt import Token, span_of
 from .reply import Answer, answers
 
 _LEADS = DETERMINERS | COUNTS | {"is", "are", "was", "were"}
@@ -139,8 +139,7 @@ class _Matcher:
         return [entity for entity in self._entities if not covered.isdisjoint(range(*entity))]
 
     def _span(self, place: Range) -> Span:
-        spans = [token.span for token in self._tokens[slice(*place)] if token.span]
-        return Span(spans[0].start, spans[-1].end)
+        return span_of(self._tokens[slice(*place)])
 
     def _note(self, text: str) -> None:
         self._notes.append(f'The reply has "{text[:60]}", which is not in the prompt.')

@@ -1,7 +1,7 @@
 """Prompt syntax, handled once for every extractor: from a prompt to sentences of plain words."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ..spec import Span, find_words
@@ -33,6 +33,12 @@ class Token(NamedTuple):
 
     def spelling(self, prompt: str) -> str:
         return prompt[slice(*self.span)] if self.span else self.text
+
+
+def span_of(tokens: Iterable[Token]) -> Span:
+    """From the first word among some tokens to the last. There must be one."""
+    spans = [token.span for token in tokens if token.span]
+    return Span(spans[0].start, spans[-1].end)
 
 
 def sentences(prompt: str) -> list[list[Token]]:

@@ -13,7 +13,7 @@ from ..errors import BindingError
 from ..spec import Span, Spec
 from . import dependency
 from .lexicon import is_style
-from .prompt import Token
+from .prompt import Token, span_of
 
 
 @cache
@@ -66,9 +66,9 @@ def from_document(prompt: str, sentences: list[list[Token]], document: Any) -> S
     for tokens, parsed in zip(sentences, document.sentences, strict=True):
         trees.append(dependency.tree(tokens, [(w.upos, w.head, w.deprel) for w in parsed.words]))
         for first, stop in _noun_phrases(parsed.constituency, 0):
-            words = [(t.text, t.span) for t in tokens[first:stop] if t.span]
-            if words and not is_style(words[-1][0]):
-                phrases.add(Span(words[0][1].start, words[-1][1].end))
+            words = [token for token in tokens[first:stop] if token.span]
+            if words and not is_style(words[-1].text):
+                phrases.add(span_of(words))
     return replace(dependency.read(prompt, trees), phrases=frozenset(phrases))
 
 

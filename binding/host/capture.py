@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..errors import BindingError
 from ..guidance.maps import cross_map, joint_attention, mean_map, split_heads
 from .foreign import OVERRIDE, ChainedAttention
+from .layers import patch_size
 from .swap import swapped
 
 
@@ -110,7 +111,7 @@ class JointCapture(Capture):
         self, network: Any, blocks: dict[str, Any], x: Tensor, c: dict[str, Any], stop: bool = True
     ) -> None:
         super().__init__(blocks, c["c_crossattn"].shape[1], stop)
-        patch = getattr(network, "patch_size", None) or network.patch
+        patch = patch_size(network)
         self._grid = (-(-x.shape[-2] // patch), -(-x.shape[-1] // patch))
         multiple = getattr(network, "pad_tokens_multiple", None) or 1  # Z-Image pads both parts
         self._start, image = (n + -n % multiple for n in (self._tokens, self._positions))

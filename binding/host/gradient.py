@@ -21,7 +21,7 @@ from .foreign import OVERRIDE, ChainedAttention, adapted, call_foreign
 from .layers import choose_blocks
 from .memory import Footprint
 from .swap import swapped
-from .weights import Differentiable
+from .weights import Differentiable, compute_dtype
 
 # A step cache would answer from an earlier latent, and a compiled model would ignore the hooks.
 _LEFT_OUT = ("easycache", "torch.compile")
@@ -155,7 +155,7 @@ class CutPass:
         )
 
     def _backward(self, attention: Tensor, pull: Tensor, x: Tensor) -> Tensor:
-        if (self._model.manual_cast_dtype or self._model.get_dtype()) != torch.float16:
+        if compute_dtype(self._model) != torch.float16:
             return torch.autograd.grad(attention, x, pull)[0]
         # Scaled, so that small gradients do not underflow; unscaled for an image that overflows.
         (scaled,) = torch.autograd.grad(attention, x, pull * _FP16_LOSS_SCALE, retain_graph=True)

@@ -12,6 +12,11 @@ from .families import Family
 _TERM = re.compile(r"(?:([a-z]+)[ .]*)?(?:(\d{1,9})(?: *- *(\d{1,9}) *(%)?)?)?")
 
 
+def patch_size(network: Any) -> int:
+    """The latent positions along each side of a joint-attention model's image token."""
+    return int(getattr(network, "patch_size", None) or network.patch)
+
+
 def attention_blocks(network: Any, family: Family) -> dict[tuple[str, int], Any]:
     """Every block that attends to the text, by stage and index, in the order they run."""
     if family.joint_blocks:

@@ -13,7 +13,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from .families import Family
+from .layers import patch_size
 from .swap import swapped
+from .weights import compute_dtype
 
 # Values kept for the backward pass, per token and channel of a block's input.
 _KEPT_BY_RESIDUAL, _KEPT_BY_TRANSFORMER = 6, 30
@@ -26,12 +28,12 @@ class Footprint:
 
     def __init__(self, model: Any, family: Family, last_read: nn.Module) -> None:
         network = model.diffusion_model
-        self._value_bytes = (model.manual_cast_dtype or model.get_dtype()).itemsize
+        self._value_bytes = compute_dtype(model).itemsize
         self._text = _TEXT_TOKENS if family.joint_blocks else 0
         # Each block, its tokens per latent position, its width and the values that it keeps.
         self._blocks: list[tuple[nn.Module, float, int, int]] = []
         if family.joint_blocks:
-            density = (getattr(network, "patch_size", None) or network.patch) ** -2
+            density = patch_size(network) ** -2
             for block in getattr(network, family.joint_blocks):
                 widths = [m.in_features for m in block.modules() if hasattr(m, "in_features")]
                 width = max(widths, key=widths.count)

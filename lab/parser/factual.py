@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...binding.extract.lexicon import AMOUNTS, COUNTS, DETERMINERS, PRONOUNS, stem
-from ...binding.extract.prompt import sentences
+from ...binding.extract.prompt import sentences, span_of
 from ...binding.spec import Span, Spec
 from ...binding.spec.edits import set_entity
 from ...binding.spec.words import word_keys
@@ -155,5 +155,4 @@ class _Alignment:
         return best
 
     def _span(self, place: Range) -> Span:
-        spans = [token.span for token in self._tokens[slice(*place)] if token.span]
-        return Span(spans[0].start, spans[-1].end)
+        return span_of(self._tokens[slice(*place)])
