@@ -150,8 +150,8 @@ def main() -> int:
         pip("install", "-q", "diffusers~=0.44.0")
     if command == "train" and arguments[:1] == ["builtin"]:
         pip("install", "-q", "spacy~=3.8", "spacy-curated-transformers<1")
-        return lab("train_parser", arguments[1:])
-    return lab("train_ground" if command == "train" else command, arguments)
+        return lab("parser.train", arguments[1:])
+    return lab("ground.train" if command == "train" else command, arguments)
 
 
 if __name__ == "__main__":

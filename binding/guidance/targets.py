@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..spec.directions import Direction
+from ..spec.model import Direction
 
 
 class Word(NamedTuple):

@@ -1,7 +1,7 @@
 """A prompt's bindings, their text form and edits. Imports neither torch nor ComfyUI."""
 
 from .edits import apply_edits
-from .model import MAX_ENTITIES, MAX_PROMPT, Span, Spec, check_length
+from .model import MAX_ENTITIES, MAX_PROMPT, Span, Spec, Subject, check_length
 from .text import to_text
 from .words import find_words
 
@@ -10,6 +10,7 @@ __all__ = [
     "MAX_PROMPT",
     "Span",
     "Spec",
+    "Subject",
     "apply_edits",
     "check_length",
     "find_words",

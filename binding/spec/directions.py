@@ -2,10 +2,8 @@
 
 import re
 
-from .model import Span, Spec
+from .model import Direction, Relation, Spec
 from .words import word_keys
-
-Direction = tuple[int, int]  # down and right, from the relation's object to its subject
 
 _RESTS = (
     r"(?:sit|sat|seated|stand|stood|ly|lie|lay|rest|perch|sleep|plac|put|set|park|stack|balanc"
@@ -34,7 +32,12 @@ _WORN = frozenset(
 )
 
 
-def direction_of(spec: Spec, relation: tuple[Span, Span, Span]) -> Direction | None:
+def direction_of(spec: Spec, relation: Relation) -> Direction | None:
+    stored = dict(spec.directions)
+    return stored[relation] if relation in stored else suggested_direction(spec, relation)
+
+
+def suggested_direction(spec: Spec, relation: Relation) -> Direction | None:
     subject, words, other = (word_keys(spec.text(span)) for span in relation)
     text = " ".join(words)
     if _is_one_of(subject, _WORN) and _is_one_of(other, _WORN):  # layers of clothing

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ..errors import BindingError
 
 MAX_PROMPT = 20_000
 MAX_ENTITIES = 256
+
+Place = Literal["left", "right", "top", "bottom", "center"]
+Direction = tuple[int, int]  # down and right, from a relation's object to its subject
 
 
 class Span(NamedTuple):
@@ -20,15 +23,49 @@ class Span(NamedTuple):
         return self.start < other.end and other.start < self.end
 
 
+Relation = tuple[Span, Span, Span]  # subject, words, object
+
+
+class Box(NamedTuple):
+    """Edges, in percent of the picture's width and height."""
+
+    left: float
+    top: float
+    right: float
+    bottom: float
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A person, animal or main object that is drawn apart from the others."""
+
+    noun: Span  # the words that name it, at its first mention
+    words: frozenset[Span]  # every stretch that is about it alone, its noun and parts included
+    parts: frozenset[Span] = frozenset()  # the nouns of what it is made of, wears or holds
+    place: Place | None = None
+    box: Box | None = None
+    count: int = 1
+
+    def owns(self, span: Span) -> bool:
+        return any(map(span.overlaps, self.words))
+
+
 @dataclass(frozen=True)
 class Spec:
-    """Entities do not overlap, and attributes and relations refer only to listed entities."""
+    """Entities do not overlap, and attributes and relations refer only to listed entities.
+
+    Subjects share no word, and stand in the order of their nouns. Words that no subject owns are
+    scene words. A relation is between two subjects if its entities overlap their nouns.
+    """
 
     prompt: str
     entities: frozenset[Span] = frozenset()
     attributes: frozenset[tuple[Span, Span]] = frozenset()  # entity, attribute
-    relations: frozenset[tuple[Span, Span, Span]] = frozenset()  # subject, relation, object
+    relations: frozenset[Relation] = frozenset()
     phrases: frozenset[Span] = frozenset()  # noun phrases
+    subjects: tuple[Subject, ...] = ()
+    # For relations whose direction, or lack of one, is not what their words suggest.
+    directions: frozenset[tuple[Relation, Direction | None]] = frozenset()
     notes: tuple[str, ...] = field(default=(), compare=False)
 
     def text(self, span: Span) -> str:

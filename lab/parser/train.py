@@ -13,11 +13,11 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..binding.extract import builtin
-from ..binding.extract.network import ARCS, EMBEDDING, Network
-from ..binding.extract.prompt import sentences
-from ..binding.spec import Spec
-from .parser.corpus import Corpus, Example
+from ...binding.extract import builtin
+from ...binding.extract.network import ARCS, EMBEDDING, Network
+from ...binding.extract.prompt import sentences
+from ...binding.spec import Spec
+from .corpus import Corpus, Example
 
 PIECES_FROM = "sentence-transformers/all-MiniLM-L6-v2"
 PARSES = Path(__file__).parents[1] / ".dev" / "parses"
