@@ -2,7 +2,7 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { EditorView } from "./editor_view.js";
-import { addDisplay, after } from "./widgets.js";
+import { addDisplay, after, executionId } from "./widgets.js";
 
 const POLL_MS = 200;
 const REWRITTEN_ON_QUEUE = /\{|\/\/|\/\*/; // wildcards and comments
@@ -11,15 +11,6 @@ const REWRITTEN_ON_QUEUE = /\{|\/\/|\/\*/; // wildcards and comments
 function literal(node, name) {
   const isLinked = node.inputs?.some((input) => input.name === name && input.link != null);
   return isLinked ? undefined : node.widgets?.find((widget) => widget.name === name)?.value;
-}
-
-/** Its id in a queued prompt. Inside a subgraph, that includes the nodes around it. */
-function executionId(node, graph = app.rootGraph ?? app.graph) {
-  if (node.graph === graph) return String(node.id);
-  for (const outer of graph.nodes) {
-    const inner = outer.subgraph && executionId(node, outer.subgraph);
-    if (inner) return `${outer.id}:${inner}`;
-  }
 }
 
 class Editor {

@@ -11,6 +11,15 @@ export function after(node, name, listener) {
   };
 }
 
+/** A node's id in a queued prompt. Inside a subgraph, that includes the nodes around it. */
+export function executionId(node, graph = app.rootGraph ?? app.graph) {
+  if (node.graph === graph) return String(node.id);
+  for (const outer of graph.nodes) {
+    const inner = outer.subgraph && executionId(node, outer.subgraph);
+    if (inner) return `${outer.id}:${inner}`;
+  }
+}
+
 /** Shows an element in a node. It is not stored, so inputs added later keep their places. */
 export function addDisplay(node, element, height) {
   element.style.minHeight = `${height - 20}px`;

@@ -1,13 +1,13 @@
 """From a prompt to a conditioning with bindings."""
 
 from pathlib import Path
-from typing import Any
 
 import folder_paths
 from comfy_api.latest import io
 
 from ..binding.extract import EXTRACTORS, extract
-from ..binding.host.conditioning import Conditioning, encode
+from ..binding.host.text.conditioning import encode
+from ..binding.host.types import Clip, Conditioning
 from ..binding.spec import Spec, apply_edits, to_text
 from .sockets import CATEGORY, SpecType, prompt_input, shown, spec_outputs
 
@@ -91,6 +91,6 @@ class EncodeBindings(io.ComfyNode):
 
     @classmethod
     def execute(
-        cls, clip: Any, spec: Spec, conditioning: Conditioning | None = None
+        cls, clip: Clip, spec: Spec, conditioning: Conditioning | None = None
     ) -> io.NodeOutput:
         return io.NodeOutput(encode(clip, spec, conditioning))

@@ -7,10 +7,11 @@ from comfy_api.latest import io, ui
 from torch import Tensor
 
 from ..binding.errors import BindingError
-from ..binding.host.conditioning import Conditioning
-from ..binding.host.inspection import inspect
+from ..binding.host.types import Conditioning, Patcher
+from ..binding.methods.inspection import inspect
 from .heatmaps import contact_sheet
 from .sockets import CATEGORY
+from .wording import facts_text
 
 
 class InspectBindings(io.ComfyNode):
@@ -36,7 +37,7 @@ class InspectBindings(io.ComfyNode):
     @classmethod
     def execute(
         cls,
-        model: Any,
+        model: Patcher,
         conditioning: Conditioning,
         latent: dict[str, Any],
         image: Tensor | None = None,
@@ -47,7 +48,9 @@ class InspectBindings(io.ComfyNode):
                 f"There are {len(samples)} latents and {len(image)} images. Connect the images "
                 "decoded from this latent, or none."
             )
-        readings, lines = inspect(model, conditioning, samples)
+        readings, facts = inspect(model, conditioning, samples)
+        lines = [] if any(readings) else ["There is nothing to bind."]
+        lines += facts_text(facts).splitlines()
         aspect, sheets = samples.shape[-1] / samples.shape[-2], []
         for number, row in enumerate(readings):
             sheets.append(contact_sheet(row, None if image is None else image[number], aspect))

@@ -1,29 +1,32 @@
 """Draws the loss plot."""
 
 import math
+from itertools import cycle
 
 import numpy as np
 import torch
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-from ..binding.guidance.losses import NAMES
+from ..binding.guidance.terms import TERMS
 
 _WIDTH, _PANEL, _MARGIN = 512, 112, 28
 _COLOURS = ("#56b4e9", "#e69f00", "#5fd0a8", "#e58fc4")
 _INK = "#dddddd"
 
 
-def plot_losses(losses: list[tuple[int, list[float]]]) -> Tensor:
+def plot_losses(losses: list[tuple[int, dict[str, float]]]) -> Tensor:
     """A host IMAGE with one panel per loss, each on its own scale. A point is one update."""
-    image = Image.new("RGB", (_WIDTH, _PANEL * len(NAMES) + _MARGIN), "#202020")
+    image = Image.new("RGB", (_WIDTH, _PANEL * len(TERMS) + _MARGIN), "#202020")
     draw, font = ImageDraw.Draw(image), ImageFont.load_default()
     footer = f"steps {losses[0][0] + 1} to {losses[-1][0] + 1}" if losses else "No step was guided."
     draw.text((_MARGIN, image.height - _MARGIN + 8), footer, _INK, font)
-    for panel, (name, colour) in enumerate(zip(NAMES, _COLOURS, strict=True)):
+    for panel, (term, colour) in enumerate(zip(TERMS, cycle(_COLOURS))):
+        name = term.name
         top, bottom = panel * _PANEL + _MARGIN, (panel + 1) * _PANEL - 4
         draw.rectangle((_MARGIN - 4, top - 4, _WIDTH - _MARGIN + 4, bottom + 4), outline="#555555")
-        values = {i: row[panel] for i, (_, row) in enumerate(losses) if math.isfinite(row[panel])}
+        column = (row.get(name, math.nan) for _, row in losses)
+        values = {i: value for i, value in enumerate(column) if math.isfinite(value)}
         if not any(values.values()):
             draw.text((_MARGIN, top - 18), f"{name}: none", _INK, font)
             continue

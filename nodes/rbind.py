@@ -3,13 +3,27 @@
 from typing import Any
 
 import comfy.samplers
+import nodes as host_nodes
 from comfy_api.latest import io, ui
 
 from ..binding.guidance.presets import PRESETS, Settings
-from ..binding.host.ksampler import sample
-from ..binding.host.rbind import patch_model
+from ..binding.host.sampling.method import Report, Request
+from ..binding.host.types import Patcher
+from ..binding.methods.rbind import Guided, with_rbind
 from .plot import plot_losses
+from .reports import OWN_RESULT, Audience, awaiting
 from .sockets import CATEGORY, SettingsType
+from .wording import report_text
+
+
+class _OwnRun(Audience):
+    """R-Bind KSampler returns its report, so it keeps it."""
+
+    text = "Not guided: the run has no steps."
+    report = Report()
+
+    def show(self, report: Report, request: Request) -> None:
+        self.report, self.text = report, report_text(report, request)
 
 
 def _rbind_inputs() -> list[Any]:
@@ -84,13 +98,15 @@ class ApplyRBind(io.ComfyNode):
             description="Makes any sampler node guide towards the bindings in its positive.",
             inputs=[_ksampler_inputs()[0], *_rbind_inputs()],
             outputs=[io.Model.Output(tooltip="Connect it to a sampler or guider node.")],
+            hidden=OWN_RESULT,
         )
 
     @classmethod
     def execute(
-        cls, model: Any, preset: str, strength: float, settings: Settings | None = None
+        cls, model: Patcher, preset: str, strength: float, settings: Settings | None = None
     ) -> io.NodeOutput:
-        return io.NodeOutput(patch_model(model, PRESETS[preset], strength, settings or Settings()))
+        model = with_rbind(model, PRESETS[preset], strength, settings or Settings(), Audience())
+        return io.NodeOutput(model, ui=awaiting())
 
 
 class RBindKSampler(io.ComfyNode):
@@ -114,12 +130,14 @@ class RBindKSampler(io.ComfyNode):
     @classmethod
     def execute(
         cls,
-        model: Any,
+        model: Patcher,
         preset: str,
         strength: float,
         settings: Settings | None = None,
         **stock: Any,
     ) -> io.NodeOutput:
-        latent, report = sample(model, PRESETS[preset], strength, settings or Settings(), stock)
-        text = str(report)
-        return io.NodeOutput(latent, text, plot_losses(report.losses), ui=ui.PreviewText(text))
+        own, settings = _OwnRun(), settings or Settings()
+        model = with_rbind(model, PRESETS[preset], strength, settings, own, needs_bindings=True)
+        (latent,) = host_nodes.KSampler().sample(model, **stock)
+        plot = plot_losses([row for fact in own.report.find(Guided) for row in fact.losses])
+        return io.NodeOutput(latent, own.text, plot, ui=ui.PreviewText(own.text))

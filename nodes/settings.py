@@ -1,20 +1,24 @@
 """The node that overrides a preset."""
 
-from typing import get_args
+from typing import Any, get_args
 
 from comfy_api.latest import io
 
 from ..binding.errors import BindingError
 from ..binding.guidance.presets import Settings
 from ..binding.guidance.step import Step, StepRule
+from ..binding.guidance.terms import TERMS, Term
 from .sockets import CATEGORY, SettingsType
 
-_WEIGHTS = {
-    "focus_weight": "Makes every object appear, each in a place of its own.",
-    "attribute_weight": "Draws each attribute to its object and away from the others.",
-    "relation_weight": "Draws a relation's words to both objects and keeps the two apart.",
-    "direction_weight": "Makes left, right, above and below hold. Not used by the paper preset.",
-}
+_LEADING = 4  # weights that stand first in stored workflows; those of later terms go last
+
+
+def _weights(terms: tuple[type[Term], ...], **options: bool) -> list[Any]:
+    limits = {"default": 1.0, "min": 0.0, "max": 10.0, "step": 0.05}
+    return [
+        io.Float.Input(f"{term.name}_weight", tooltip=term.purpose, **limits, **options)
+        for term in terms
+    ]
 
 
 class RBindSettings(io.ComfyNode):
@@ -26,10 +30,7 @@ class RBindSettings(io.ComfyNode):
             category=CATEGORY,
             description="Overrides parts of an R-Bind preset. As it comes, it changes nothing.",
             inputs=[
-                *(
-                    io.Float.Input(name, default=1.0, min=0.0, max=10.0, step=0.05, tooltip=tooltip)
-                    for name, tooltip in _WEIGHTS.items()
-                ),
+                *_weights(TERMS[:_LEADING]),
                 io.Float.Input(
                     "window",
                     default=0.0,
@@ -73,6 +74,7 @@ class RBindSettings(io.ComfyNode):
                     tooltip="How many start noises to score, keeping the best. 1 always keeps the "
                     "seed's own. 0 keeps the preset's number.",
                 ),
+                *_weights(TERMS[_LEADING:], optional=True),
             ],
             outputs=[SettingsType.Output(display_name="settings", tooltip="For an R-Bind node.")],
         )
@@ -88,8 +90,8 @@ class RBindSettings(io.ComfyNode):
         noise_candidates: int,
         **weight: float,
     ) -> io.NodeOutput:
-        weights = tuple(weight[name] for name in _WEIGHTS)
-        if not any(weights):
+        weights = {term.name: weight.get(f"{term.name}_weight", 1.0) for term in TERMS}
+        if not any(weights.values()):
             raise BindingError("All the loss weights are 0. Raise one, or set strength to 0.")
         own_step = Step(step_rule, step) if step else None
         return io.NodeOutput(

@@ -1,19 +1,18 @@
 """The StructureDiffusion node."""
 
-from typing import Any
-
 from comfy_api.latest import io, ui
 
 from ..binding.guidance.structure import MODES
-from ..binding.host.conditioning import Conditioning
-from ..binding.host.structure import apply_structure
+from ..binding.host.types import Clip, Conditioning, Patcher
+from ..binding.methods.structure import with_structure
+from .reports import OWN_RESULT, Audience, awaiting
 from .sockets import CATEGORY
+from .wording import facts_text
 
 
 class StructureDiffusion(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        both = "Give the sampler both outputs."
         return io.Schema(
             node_id="SemBindStructure",
             display_name="StructureDiffusion",
@@ -37,12 +36,19 @@ class StructureDiffusion(io.ComfyNode):
                     tooltip="1 is the published method. 0 turns it off.",
                 ),
             ],
-            outputs=[io.Model.Output(tooltip=both), io.Conditioning.Output(tooltip=both)],
+            outputs=[
+                io.Model.Output(tooltip="The same model. The sampler does not need it from here."),
+                io.Conditioning.Output(tooltip="Use it as the sampler's positive."),
+            ],
+            hidden=OWN_RESULT,
         )
 
     @classmethod
     def execute(
-        cls, model: Any, clip: Any, conditioning: Conditioning, mode: str, strength: float
+        cls, model: Patcher, clip: Clip, conditioning: Conditioning, mode: str, strength: float
     ) -> io.NodeOutput:
-        model, conditioning, text = apply_structure(model, clip, conditioning, mode, strength)
-        return io.NodeOutput(model, conditioning, ui=ui.PreviewText(text))
+        *outputs, phrases = with_structure(model, clip, conditioning, mode, strength, Audience())
+        if phrases:
+            return io.NodeOutput(*outputs, ui=awaiting(facts_text(phrases)))
+        reason = "strength is 0" if strength == 0 else "the prompt has no noun phrases"
+        return io.NodeOutput(*outputs, ui=ui.PreviewText(f"Nothing is changed: {reason}."))

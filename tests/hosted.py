@@ -4,9 +4,13 @@ import comfy.samplers
 import nodes
 import torch
 from semantic_binding.binding.guidance.presets import PRESETS, Settings, make_plan
-from semantic_binding.binding.host.conditioning import positive_bindings
-from semantic_binding.binding.host.families import family_of
-from semantic_binding.binding.host.gradient import CutPass
+from semantic_binding.binding.guidance.terms import TERMS
+from semantic_binding.binding.host.attention.reading import KEY, ReadingPass
+from semantic_binding.binding.host.autograd.gradient import GradientPass
+from semantic_binding.binding.host.models import architecture_of
+from semantic_binding.binding.host.models.families import family_of
+from semantic_binding.binding.host.sampling.run import own_conds
+from semantic_binding.binding.host.text.conditioning import bound_in
 from semantic_binding.binding.spec import Spec, apply_edits
 from semantic_binding.nodes.bindings import EncodeBindings
 from semantic_binding.nodes.rbind import ApplyRBind, RBindKSampler
@@ -80,20 +84,36 @@ def during_sampling(model, conditioning, x, use):
     return results[0]
 
 
-def gradients(model, conditioning, latents, sigma=0.8, layers=None, weights=(1,) * 4, frugal=False):
+def sites(model, layers=None):
+    architecture = architecture_of(model)
+    return architecture.choose(layers or family_of(model).layers or architecture.default_layers)
+
+
+def reading_pass(guider, layers=None):
+    """With the taps of whatever methods the conditioning has brought."""
+    model, run = guider.model_patcher, guider.model_options.get(KEY)
+    if run:
+        return run.reading_pass(layers or run.family.layers or run.architecture.default_layers)
+    return ReadingPass(model, architecture_of(model), sites(model, layers), lambda _: ())
+
+
+def positive_targets(guider):
+    return bound_in(own_conds(guider, "positive")).targets
+
+
+def gradients(model, conditioning, latents, sigma=0.8, layers=None, weight=1, frugal=False):
     """The gradient and the paper's three losses at each latent."""
-    family = family_of(model)
-    plan = make_plan(PRESETS["paper"], 1, Settings(weights), 1, family.default_step)
+    settings = Settings({term.name: weight for term in TERMS})
+    plan = make_plan(PRESETS["paper"], 1, settings, 1, family_of(model).default_step)
 
     def use(guider, options):
-        ((cond, targets),), _ = positive_bindings(guider)
-        cut, objective = CutPass(model, family, layers or family.layers), plan.objective(targets)
+        ((cond, targets),) = positive_targets(guider)
+        cut, objective = GradientPass(reading_pass(guider, layers)), plan.objective(targets)
         cut.frugal = frugal
-        found = (
+        return [
             cut.gradient(cond, objective, x.clone(), torch.full((len(x),), sigma), options)
             for x in latents
-        )
-        return [(gradient, losses[:, :3]) for gradient, losses in found]
+        ]
 
     return during_sampling(model, conditioning, latents[0], use)
 

@@ -122,6 +122,50 @@ def test_keys_undo_typing_markup_and_stale_text(page, server):
     assert page.evaluate("[window.ran, document.querySelector('img[src=x]')]") == [None, None]
 
 
+def test_a_report_reaches_its_node_through_a_stock_sampler_and_stays_true(page, server):
+    stock = GRAPH["sample"] | {"type": "KSampler", "values": {"steps": 4, "seed": next(SEEDS)}}
+    stock["links"] = stock["links"] | {"model": ["apply", 0]}
+    apply = {"type": "SemBindRBind", "links": {"model": ["load", 0]}, "at": [100, 750]}
+    page.evaluate(browser.BUILD, GRAPH | {"sample": stock, "apply": apply})
+    shown = """(text) => app.graph.nodes.find((n) => n.type === "SemBindRBind")
+      ?.widgets.find((w) => w.name === "sembind_display").element.value.match(text)"""
+    connect = """([from, to, name]) => {
+      const [a, b] = [from, to].map((kind) => app.graph.nodes.find((n) => n.type === kind));
+      a.connect(0, b, b.findInputSlot(name));
+    }"""
+
+    def run(expected):
+        page.evaluate("app.queuePrompt(0)")
+        page.wait_for_function(shown, arg=expected)
+
+    run("^Guided 2 of 4 steps")
+    tracker = "app.extensionManager.workflow.activeWorkflow.changeTracker"
+    page.evaluate(f"{tracker}.checkState()")
+    widget(page, "KSampler", "cfg", 2.5)
+    page.evaluate(f"{tracker}.checkState(), {tracker}.undo()")
+    assert widget(page, "KSampler", "cfg") == 8
+    page.wait_for_function(shown, arg="^Guided")
+    # A second tab with the same nodes has no report, and the first keeps its own.
+    page.evaluate("() => app.loadGraphData(app.graph.serialize(), true, true, 'other')")
+    page.wait_for_function(shown, arg="^$")
+    page.evaluate("app.extensionManager.command.execute('Workspace.PreviousOpenedWorkflow')")
+    page.wait_for_function(shown, arg="^Guided")
+
+    widget(page, "KSampler", "sampler_name", "dpm_fast")  # which is refused
+    run("^$")
+    page.keyboard.press("Escape")
+    widget(page, "KSampler", "sampler_name", "euler")
+    page.evaluate(connect, ["CLIPTextEncode", "KSampler", "positive"])
+    run("^Not guided. The positive conditioning has no bindings")
+    widget(page, "KSampler", "steps", 2000)
+    run("^$")
+    server.post("/interrupt", {})
+    widget(page, "KSampler", "steps", 4)
+    widget(page, "KSampler", "denoise", 0)  # the sampler returns before any run
+    widget(page, "SemBindRBind", "strength", 0.5)
+    run("^Not used")
+
+
 @pytest.fixture(scope="module", params=[False, True], ids=["classic", "nodes 2.0"])
 def shared_page(request, chromium, server):
     for path in TEMPLATES:

@@ -13,10 +13,10 @@ from hosted import (
     inputs,
     latent,
     plain,
+    positive_targets,
     stock,
 )
 from semantic_binding.binding.errors import BindingError
-from semantic_binding.binding.host.conditioning import positive_bindings
 from tiny import tiny_clip, tiny_model
 
 OTHER = ("a green hat", "hat: green")
@@ -29,9 +29,7 @@ def clip():
 
 def entity_positions(conditioning):
     model = tiny_model("SD15")
-    found, _ = during_sampling(
-        model, conditioning, latent(model), lambda g, _: positive_bindings(g)
-    )
+    found = during_sampling(model, conditioning, latent(model), lambda g, _: positive_targets(g))
     return [[entity[0].positions for entity in targets.entities] for _, targets in found]
 
 

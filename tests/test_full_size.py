@@ -14,8 +14,8 @@ from hosted import guided, stock
 from PIL import Image, ImageDraw, ImageOps
 from safetensors.torch import save_file
 from semantic_binding.binding.guidance.targets import Targets, Word
-from semantic_binding.binding.host.capture import Capture
-from semantic_binding.binding.host.conditioning import KEY, Bindings
+from semantic_binding.binding.host.attention.reading import Reader
+from semantic_binding.binding.host.text.conditioning import KEY, Bindings
 from semantic_binding.binding.spec import Spec
 from semantic_binding.lab import random_models
 from semantic_binding.lab.bench import compbench, scorers
@@ -60,8 +60,10 @@ def test_a_guided_step(name, config, widths, side, grids, monkeypatch):
         **{"positive": [[text, extra | {KEY: (bindings,)}]], "negative": [[text, extra]]},
         "latent_image": {"samples": torch.zeros(1, 4, side, side)},
     }
-    read, add = [], Capture._add
-    monkeypatch.setattr(Capture, "_add", lambda self, *a: (read.append(self._grid), add(self, *a)))
+    read, add = [], Reader.read
+    monkeypatch.setattr(
+        Reader, "read", lambda own, a, w: (read.append(a.layout.grid), add(own, a, w))
+    )
     samples, report = guided(arguments, updates=1)
     assert read == grids
     assert "skipped" not in report

@@ -3,11 +3,9 @@ import comfy.model_management
 import literal
 import pytest
 import torch
-from hosted import bound, distance, during_sampling, gradients, latent
+from hosted import bound, distance, during_sampling, gradients, latent, reading_pass
 from semantic_binding.binding.errors import BindingError
-from semantic_binding.binding.host.conditioning import KEY
-from semantic_binding.binding.host.families import family_of
-from semantic_binding.binding.host.gradient import CutPass
+from semantic_binding.binding.host.text.conditioning import KEY
 from tiny import FAMILIES, UNETS, build, tiny_clip, tiny_model
 
 SIGMA = 0.8
@@ -110,7 +108,7 @@ def test_fp16_gradients_neither_underflow_nor_overflow(weight):
         half = build("SD15", dtype=torch.float16)
     conditioning, x = bound(tiny_clip("SD15")), [latent(half)]
     ((expected, _),) = gradients(tiny_model("SD15"), conditioning, x)
-    ((actual, _),) = gradients(half, conditioning, x, weights=(weight,) * 4)
+    ((actual, _),) = gradients(half, conditioning, x, weight=weight)
     assert distance(actual / weight, expected) < 0.1
 
 
@@ -216,7 +214,7 @@ def test_maps_are_not_transposed(family):
     first = {"SD15": "input.4", "SD20": "input.4", "SDXL": "input.4"}.get(family, "block.0")
 
     def use(guider, options):
-        cut, cond = CutPass(model, family_of(model), first), guider.conds["positive"][0]
+        cut, cond = reading_pass(guider, first), guider.conds["positive"][0]
         return [cut.attention(cond, z, torch.tensor([SIGMA]), options)[0] for z in (x, changed)]
 
     before, after = during_sampling(model, conditioning, x, use)

@@ -10,15 +10,15 @@ from comfy_extras.nodes_pag import PerturbedAttentionGuidance
 from comfy_extras.nodes_perpneg import Guider_PerpNeg
 from hosted import applied, bound, distance, gradients, guided, inputs, latent, stock
 from semantic_binding.binding.guidance.step import Step
-from semantic_binding.binding.host.inspection import inspect
-from semantic_binding.binding.host.run import Run
+from semantic_binding.binding.methods.inspection import inspect
+from semantic_binding.binding.methods.rbind import RBind
 from tiny import FAMILIES, tiny_clip, tiny_model
 
 
 @pytest.fixture
 def moves(monkeypatch):
     """Each guided step's number, and how it moved the sampler's latent."""
-    found, guide = [], Run.guide
+    found, guide = [], RBind.move
 
     def recording(run, step, x, *rest):
         before = x.clone()
@@ -26,7 +26,7 @@ def moves(monkeypatch):
         if not torch.equal(x, before):
             found.append((step, x - before))
 
-    monkeypatch.setattr(Run, "guide", recording)
+    monkeypatch.setattr(RBind, "move", recording)
     return found
 
 

@@ -3,11 +3,18 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from semantic_binding.binding.guidance.losses import Losses
-from semantic_binding.binding.guidance.maps import joint_attention, mean_map
+from semantic_binding.binding.guidance.maps import (
+    Layout,
+    additive,
+    mean_map,
+    text_part,
+    text_weights,
+    widened,
+)
 from semantic_binding.binding.guidance.presets import PRESETS, Settings, make_plan
 from semantic_binding.binding.guidance.step import MAX_LENGTH, Step
 from semantic_binding.binding.guidance.targets import Relation, Targets, Word
+from semantic_binding.binding.guidance.terms import Losses
 
 TOKENS = 24
 positions = st.sets(st.integers(0, TOKENS - 1), min_size=1, max_size=3).map(tuple)
@@ -36,10 +43,8 @@ def test_each_loss_equals_the_papers_equations(targets, h, w, seed, joint):
     attention = logits.softmax(-1)[..., :TOKENS]  # joint rows do not sum to 1
     expected = torch.stack([literal.losses(image, targets) for image in attention])
     losses = Losses(targets, TOKENS, attention.device)
-    torch.testing.assert_close(losses(attention)[:, :3], expected, rtol=1e-7, atol=1e-9)
-    torch.testing.assert_close(
-        losses(attention.float())[:, :3], expected.float(), rtol=1e-4, atol=1e-4
-    )
+    torch.testing.assert_close(losses(attention), expected, rtol=1e-7, atol=1e-9)
+    torch.testing.assert_close(losses(attention.float()), expected.float(), rtol=1e-4, atol=1e-4)
 
 
 @given(targets(), st.sampled_from([(1, 1), (3, 4)]))
@@ -49,6 +54,13 @@ def test_maps_with_zeros_give_finite_losses_and_gradients(targets, grid):
     losses = Losses(targets, TOKENS, attention.device)(attention.requires_grad_())
     assert losses.isfinite().all()
     assert not torch.autograd.grad(losses.sum(), attention)[0].isnan().any()
+
+
+def joint_attention(q, k, v, mask, layout):
+    width, mask, wide = q.shape[-1], additive(mask, q.dtype), widened(q, k, v, layout, None)
+    out = torch.nn.functional.scaled_dot_product_attention(*wide, mask, scale=width**-0.5)
+    added, share = text_part(mask, layout, None), out[:, :, layout.image, width]
+    return out[..., :width], text_weights(q, k, added, layout, share)
 
 
 @pytest.mark.parametrize("mask_shape", [None, (2, 1, 50), (50, 50), (2, 3, 50, 50)])
@@ -62,7 +74,7 @@ def test_joint_attention_and_its_gradient_equal_the_full_softmax(mask_shape):
     weights = logits.softmax(-1)
     expected = (weights @ v, weights[:, :, 9:45, :7].mean(1))
     actual, probes = (
-        joint_attention(q, k, v, mask, slice(9, 45), 7),
+        joint_attention(q, k, v, mask, Layout((6, 6), 7, 9, 50)),
         [*map(torch.randn_like, expected)],
     )
     torch.testing.assert_close(actual, expected)
@@ -74,7 +86,7 @@ def test_joint_attention_and_its_gradient_equal_the_full_softmax(mask_shape):
 def test_joint_attention_never_allocates_the_full_matrix():
     q, k = (torch.randn(1, 1, 4096, 16, requires_grad=True) for _ in range(2))
     with torch.profiler.profile(profile_memory=True) as profile:
-        joint_attention(q, k, k, None, slice(8, None), 8)[1].square().sum().backward()
+        joint_attention(q, k, k, None, Layout((56, 73), 8, 8, 4096))[1].square().sum().backward()
     assert 0 < max(event.cpu_memory_usage for event in profile.events()) < 4096**2
 
 
@@ -112,9 +124,8 @@ def placed(first, second, direction):
     attention = torch.full((1, 8, 8, 3), 0.01)
     attention[0, first[0], first[1], 0] = attention[0, second[0], second[1], 1] = 1
     a, b, words = ((Word(text, (i,)),) for i, text in enumerate("abc"))
-    losses = PRESETS["balanced"].losses(
-        Targets((a, b), (), (Relation(0, words, 1, direction),)), 3, "cpu"
-    )
+    bound, preset = Targets((a, b), (), (Relation(0, words, 1, direction),)), PRESETS["balanced"]
+    losses = Losses(bound, 3, "cpu", preset.terms, preset.enough)
     found = losses(attention.requires_grad_())[0]
     return found.tolist(), torch.autograd.grad(found.sum(), attention)[0]
 

@@ -4,11 +4,10 @@ import weakref
 import comfy.model_management
 import pytest
 import torch
-from hosted import bound, distance, gradients, guided, inputs, latent, stock
-from semantic_binding.binding.host import gradient, weights
-from semantic_binding.binding.host.families import family_of
-from semantic_binding.binding.host.layers import choose_blocks
-from semantic_binding.binding.host.memory import Footprint
+from hosted import bound, distance, gradients, guided, inputs, latent, sites, stock
+from semantic_binding.binding.host.autograd import gradient, weights
+from semantic_binding.binding.host.autograd.memory import Footprint
+from semantic_binding.binding.host.models import architecture_of
 from tiny import FAMILIES, tiny_clip, tiny_model
 
 
@@ -21,9 +20,7 @@ def peak_bytes(run):
 
 
 def footprint(model, layers=None):
-    family = family_of(model)
-    *_, last = choose_blocks(model.model.diffusion_model, family, layers or family.layers).values()
-    return Footprint(model.model, family, last)
+    return Footprint(model.model, architecture_of(model), sites(model, layers)[-1])
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from semantic_binding.binding.errors import BindingError
 from semantic_binding.binding.extract import extract
-from semantic_binding.binding.guidance.noise import best_noise, candidate
-from semantic_binding.binding.host.conditioning import KEY
+from semantic_binding.binding.host.text.conditioning import KEY
+from semantic_binding.binding.methods.noise import best_noise, candidate
 from semantic_binding.lab.bench import quality
 from semantic_binding.lab.bench.methods import METHODS, draw
 from semantic_binding.lab.extract import to_row
@@ -71,7 +71,7 @@ def test_the_weights_are_small():
 
 
 def test_a_run_equals_algorithm_1_on_a_model_that_predicts_the_clean_image(grounded):
-    given_, alpha = arguments(grounded), models.RECIPES["unet_grounded"].family["step"]
+    given_, alpha = arguments(grounded), models.RECIPES["unet_grounded"].rbind_step
     model = models.load("unet_grounded")[0].model  # outside inference mode
     positive, negative = (given_[name][0][0].clone() for name in ("positive", "negative"))
     targets = given_["positive"][0][1][KEY][0].targets

@@ -5,7 +5,7 @@ import pytest
 import torch
 from hosted import distance, guided, inputs, stock
 from semantic_binding.binding.errors import BindingError
-from semantic_binding.binding.host.run import Run
+from semantic_binding.binding.methods.rbind import RBind
 from tiny import tiny_model
 
 REFUSED = {"heunpp2", "dpm_fast", "dpm_adaptive", "sa_solver", "sa_solver_pece"}
@@ -22,7 +22,7 @@ def latents_seen(family, name, monkeypatch, push):
 
     model = tiny_model(family).clone()
     model.set_model_unet_function_wrapper(lambda _, call: torch.zeros_like(call["input"]))
-    monkeypatch.setattr(Run, "guide", guide)
+    monkeypatch.setattr(RBind, "move", guide)
     guided(inputs(family, model=model, sampler_name=name, steps=STEPS))
     assert [step for step, _ in seen] == list(range(STEPS))
     return [x for _, x in seen]
@@ -51,6 +51,6 @@ def test_uni_pc_predicts_from_the_moved_latent_without_bias(monkeypatch):
     """A model that always predicts the same picture must end on it, however x was moved."""
     model = tiny_model("SD15").clone()
     model.set_model_unet_function_wrapper(lambda _, call: torch.ones_like(call["input"]))
-    monkeypatch.setattr(Run, "guide", lambda _, step, x, *__: x.add_(0.5))
+    monkeypatch.setattr(RBind, "move", lambda _, step, x, *__: x.add_(0.5))
     arguments = inputs(model=model, sampler_name="uni_pc", steps=STEPS)
     assert distance(guided(arguments)[0], stock(arguments)) < 0.03

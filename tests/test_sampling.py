@@ -16,9 +16,9 @@ from comfy_extras.nodes_easycache import EasyCacheNode
 from hosted import PROMPT, applied, bound, distance, guided, inputs, plain, stock
 from semantic_binding.binding.errors import BindingError
 from semantic_binding.binding.guidance.step import Step
-from semantic_binding.binding.host import weights
-from semantic_binding.binding.host.conditioning import KEY
-from semantic_binding.binding.host.memory import Footprint
+from semantic_binding.binding.host.autograd import weights
+from semantic_binding.binding.host.autograd.memory import Footprint
+from semantic_binding.binding.host.text.conditioning import KEY
 from semantic_binding.lab import random_models
 from semantic_binding.nodes.rbind import RBindKSampler
 from semantic_binding.nodes.settings import RBindSettings
@@ -229,10 +229,29 @@ def test_the_window_counts_steps_on_sd3_with_karras():
 
 
 def test_an_unknown_architecture_is_refused_by_name():
+    config = {"in_channels": 4, "out_channels": 4, "n_double_layers": 1, "n_layers": 1, "dim": 32}
     with torch.inference_mode():
-        model = random_models.build("SDXLRefiner", TINY["SDXL"][1])
-    with pytest.raises(BindingError, match=r"SDXLRefiner architecture.*SD1.5, SD2, SDXL, SD3"):
+        model = random_models.build("AuraFlow", config | {"n_heads": 2, "cond_seq_dim": 8})
+    with pytest.raises(BindingError, match=r"AuraFlow architecture.*SD1.5, SD2, SDXL, SD3"):
         applied(model)
+
+
+@pytest.mark.parametrize(
+    ("name", "like", "read"),
+    [
+        ("SSD1B", "SDXL", "SDXL: output.0, output.1"),
+        ("FluxInpaint", "Flux", "Flux.1: block.0, block.1, block.2"),
+        ("SDXLRefiner", "SDXL", "SDXLRefiner: input.7, input.8, output.0, output.1, output.2"),
+    ],
+)
+def test_a_supported_network_needs_no_record_of_its_own(name, like, read):
+    changes = {"FluxInpaint": {"in_channels": 96}, "SDXLRefiner": {"adm_in_channels": 1312}}
+    with torch.inference_mode():
+        model = random_models.build(name, TINY[like][1] | changes.get(name, {}))
+    arguments = inputs(like, model=model, steps=1)
+    samples, report = guided(arguments)
+    assert f"({read})" in report
+    assert not torch.equal(samples, stock(arguments))
 
 
 @pytest.mark.parametrize(
@@ -284,7 +303,12 @@ def test_settings_node():
     assert torch.equal(run(settings())[0]["samples"], guided(inputs())[0])
     assert torch.equal(run(settings(step=12.0))[0]["samples"], guided(inputs(), strength=2.0)[0])
     assert settings(step=2.0, step_rule="length").step == Step("length", 2.0)
-    assert settings(attribute_weight=2.0, relation_weight=0.0).weights == (1.0, 2.0, 0.0, 1.0)
+    assert settings(attribute_weight=2.0, relation_weight=0.0).weights == {
+        "focus": 1.0,
+        "attribute": 2.0,
+        "relation": 0.0,
+        "direction": 1.0,
+    }
     _, report, plot = run(settings(window=1.0, updates=3))
     assert report.startswith("Guided 4 of 4 steps with 12 updates")
     assert plot.shape[::3] == (1, 3)

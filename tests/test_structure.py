@@ -9,8 +9,7 @@ from safetensors.torch import save_file
 from semantic_binding.binding.errors import BindingError
 from semantic_binding.binding.extract import extract
 from semantic_binding.binding.guidance.structure import is_conjunction
-from semantic_binding.binding.host.families import family_of
-from semantic_binding.binding.host.layers import attention_blocks
+from semantic_binding.binding.host.models import architecture_of
 from semantic_binding.nodes.structure import StructureDiffusion
 from tiny import UNETS, WIDTH, tiny_clip, tiny_model
 
@@ -60,10 +59,8 @@ def literal(family, mode, clip=None, prompt=PROMPT, phrases=PHRASES, extra=0.0):
 
         return attend
 
-    blocks = attention_blocks(model.model.diffusion_model, family_of(model))
-    for place, block in blocks.items():
-        for depth, transformer in enumerate(block.transformer_blocks):
-            model.set_model_attn2_replace(replacement(transformer.attn2), *place, depth)
+    for site in architecture_of(model).sites:
+        model.set_model_attn2_replace(replacement(site.module), site.stage, site.index, site.depth)
     return {"model": model, "positive": conditioning}
 
 
@@ -115,6 +112,21 @@ def test_clip_skip_weights_embeddings_and_a_second_chunk(mode, tmp_path, monkeyp
         structured("SD15", mode, conditioning=conditioning)
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_the_conditioning_alone_brings_it_and_shares_a_batch_with_the_negative(mode):
+    both, batches = structured("SD15", mode), []
+    model = tiny_model("SD15").clone()
+    model.set_model_unet_function_wrapper(
+        lambda apply, c: (
+            batches.append(len(c["input"])),
+            apply(c["input"], c["timestep"], **c["c"]),
+        )[1]
+    )
+    alone = stock(inputs(steps=2, model=model, positive=both["positive"]))
+    assert torch.equal(alone, stock(inputs(steps=2) | both))
+    assert batches == [2, 2]
+
+
 def test_sdxl_keeps_its_pooled_output_and_sizes():
     ((tensor, extra),) = bound(tiny_clip("SDXL"), PROMPT, EDITS)
     sized = [[tensor, extra | {"width": 640}]]
@@ -151,7 +163,7 @@ class Adapter:
 
 def with_adapter(model):
     model = model.clone()
-    for place in attention_blocks(model.model.diffusion_model, family_of(model)):
+    for place in ((site.stage, site.index) for site in architecture_of(model).sites):
         slots = model.model_options["transformer_options"].get("patches_replace", {})
         if (*place, 0) not in slots.get("attn2", {}):
             model.set_model_attn2_replace(Adapter(), *place, 0)
@@ -178,10 +190,11 @@ def test_with_rbind_in_either_order(mode):
     ((actual, _),) = gradients(arguments["model"], arguments["positive"], x)
     ((frugal, _),) = gradients(arguments["model"], arguments["positive"], x, frugal=True)
     assert distance(frugal, actual) < 1e-4
-    assert distance(actual, gradients(tiny_model("SD15"), arguments["positive"], x)[0][0]) > 0.01
+    without = bound(tiny_clip("SD15"), PROMPT, EDITS)
+    assert distance(actual, gradients(tiny_model("SD15"), without, x)[0][0]) > 0.01
     # The first layer's queries are unchanged, so its losses show whose keys are read.
-    both = (arguments["model"], tiny_model("SD15"))
-    a, b = (gradients(m, arguments["positive"], x, layers="input.1")[0][1] for m in both)
+    both = (arguments["positive"], without)
+    a, b = (gradients(tiny_model("SD15"), c, x, layers="input.1")[0][1] for c in both)
     torch.testing.assert_close(a, b)
 
 

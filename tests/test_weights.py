@@ -9,7 +9,7 @@ import pytest
 import torch
 from hosted import bound, distance, gradients, latent
 from semantic_binding.binding.errors import BindingError
-from semantic_binding.binding.host import weights
+from semantic_binding.binding.host.autograd import weights
 from tiny import build, tiny_clip, tiny_model
 
 

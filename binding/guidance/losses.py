@@ -1,18 +1,11 @@
-"""R-Bind's three losses and the direction term, for all bindings and all images of a batch at once.
+"""R-Bind's equations, for all bindings and all images of a batch at once.
 
 Shapes: B batch, h x w = I image positions, T text tokens, N groups of tokens.
 """
 
-import math
-from collections.abc import Hashable, Sequence
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from .targets import Targets, Words
-
-NAMES = ("focus", "attribute", "relation", "direction")
 FLOOR = 1e-8
 # The direction term. Distances are shares of the picture's side.
 MARGIN, SIDEWAYS, DIRECTION_SCALE = 0.25, 0.5, 10.0
@@ -50,83 +43,6 @@ def focus_loss(attention: Tensor, entity_maps: Tensor) -> Tensor:
     rows = normalise(attention)
     spread = symmetric_kl(rows, normalise(distance_weighted(rows))).mean((1, 2))
     return -spread - entity_maps.amax(2).amin(1)
-
-
-class Losses:
-    """The losses for one set of targets. Everything that the image does not change is done here."""
-
-    def __init__(
-        self,
-        targets: Targets,
-        tokens: int,
-        device: torch.device,
-        directed: bool = False,
-        enough: float = math.inf,
-    ) -> None:
-        """The defaults give the paper's losses.
-
-        With `directed`, a relation that has a direction gets that term in place of Eq. 13.
-        A binding whose loss is below -`enough` holds, and is pushed no further. Once all of an
-        image's bindings hold, so does its focus loss, unless that is all that some entity has.
-        """
-        groups: list[Words] = list(targets.entities)
-
-        def group(words: Words) -> int:
-            groups.append(words)
-            return len(groups) - 1
-
-        def tensor(values: Any) -> Tensor:
-            return torch.tensor(values, device=device)
-
-        def each_word(phrases: Sequence[Words]) -> Tensor:
-            """A row of groups per phrase. Repeating the last word leaves the maximum as it is."""
-            rows = [[group((word,)) for word in words] for words in phrases]
-            return tensor([row + row[-1:] * (max(map(len, rows)) - len(row)) for row in rows])
-
-        def differ(*columns: Sequence[Hashable]) -> Tensor:
-            codes = tensor([[column.index(value) for value in column] for column in columns])
-            return (codes[:, :, None] != codes[:, None]).all(0)
-
-        self._entities, self._enough = len(groups), enough
-        bound = {e for e, _ in targets.attributes} | {e for r in targets.relations for e in r[::2]}
-        self._may_stop = enough < math.inf and len(bound) == len(groups)
-        self._pairs = self._triples = self._directions = None
-        if targets.attributes:
-            e, a = zip(*targets.attributes, strict=True)
-            others = differ(e, [frozenset(_lower(words)) for words in a])
-            self._pairs = (tensor(e), tensor([*map(group, a)]), each_word(a), others)
-        placed = [relation for relation in targets.relations if directed and relation.direction]
-        if placed:
-            e1, _, e2, ways = zip(*placed, strict=True)
-            self._directions = (tensor(e1), tensor(e2), tensor(ways))
-        if rest := [relation for relation in targets.relations if relation not in placed]:
-            e1, r, e2, _ = zip(*rest, strict=True)
-            others = differ(e1, [*map(_lower, r)], e2)
-            self._triples = (tensor(e1), tensor([*map(group, r)]), tensor(e2), each_word(r), others)
-        members = torch.zeros(len(groups), tokens)
-        for row, words in zip(members, groups, strict=True):
-            row[[position for word in words for position in word.positions]] = 1
-        self._members = members.to(device)
-
-    def __call__(self, attention: Tensor) -> Tensor:
-        """The losses (B, len(NAMES)) of attention (B, h, w, T)."""
-        members = self._members.to(attention.dtype)
-        maps = (members / members.sum(1, keepdim=True)) @ attention.flatten(1, 2).mT
-        focus = focus_loss(attention, maps[:, : self._entities])
-        distances, none = pairwise_kl(normalise(maps)), focus.new_zeros(len(focus), 0)
-        attribute = attribute_losses(distances, *self._pairs) if self._pairs else none
-        relation = relation_losses(distances, *self._triples) if self._triples else none
-        direction = none
-        if self._directions:
-            grids = maps[:, : self._entities].unflatten(-1, attention.shape[1:3])
-            direction = direction_losses(centres(grids), *self._directions)
-        terms = [attribute.clamp_min(-self._enough), relation.clamp_min(-self._enough), direction]
-        if self._may_stop:
-            holds = (torch.cat([attribute, relation], 1) < -self._enough).all(1) & (
-                direction == 0
-            ).all(1)
-            focus = torch.where(holds, focus.detach(), focus)
-        return torch.stack([focus, *(term.sum(1) for term in terms)], 1)
 
 
 def centres(maps: Tensor) -> Tensor:
@@ -170,7 +86,3 @@ def _apart(d: Tensor, others: Tensor, *terms: tuple[Tensor, Tensor]) -> Tensor:
     """The sum of K over the bindings that differ from each one, over Z: a mean distance."""
     k = torch.stack([d[:, mine[:, None], theirs] for mine, theirs in terms]).mean(0)
     return (k * others).sum(2) / others.sum(1).clamp_min(1)
-
-
-def _lower(words: Words) -> tuple[str, ...]:
-    return tuple(word.text.lower() for word in words)

@@ -1,17 +1,71 @@
-"""Image-to-text attention from queries and keys.
+"""Image-to-text attention from queries and keys: reading it, and biasing it.
 
-Shapes: B batch, H heads, I image positions, T text tokens, N all tokens, D head width.
+Shapes: B batch, H heads, I image positions, T text tokens, N all tokens, D head width,
+S groups of words.
 """
+
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+_ALIGNED = 8  # fused kernels want q, k and v equally wide, and a multiple of this
 
-def split_heads(x: Tensor, heads: int) -> Tensor:
+
+class Layout(NamedTuple):
+    """Where an attention's queries hold the image. Its keys start with the text."""
+
+    grid: tuple[int, int]
+    tokens: int
+    start: int = 0  # of the image
+    joint_length: int | None = None  # where the text and the image share one sequence
+    is_open: bool = False  # reference images follow
+
+    @property
+    def image(self) -> slice:
+        return slice(self.start, self.start + self.grid[0] * self.grid[1])
+
+    @property
+    def lengths(self) -> tuple[int, int]:
+        """Of the queries and the keys."""
+        return (self.joint_length or self.image.stop, self.joint_length or self.tokens)
+
+    def holds(self, queries: int, keys: int) -> bool:
+        return (queries, keys) == self.lengths or (self.is_open and queries >= self.lengths[0])
+
+
+@dataclass(frozen=True)
+class Bias:
+    """Adds gains[s, i] to the logits between position i and each word of group s."""
+
+    gains: Tensor  # (B, S, I)
+    words: Tensor  # (B, S, T), 0 or 1
+
+    def dense(self) -> Tensor:
+        """(B, 1, I, T)."""
+        return (self.gains.mT @ self.words)[:, None]
+
+
+def split_heads(x: Tensor, width: int) -> Tensor:
     """(B, N, H*D) to (B, H, N, D)."""
-    return x.reshape(*x.shape[:2], heads, -1).transpose(1, 2)
+    return x.reshape(*x.shape[:2], -1, width).transpose(1, 2)
+
+
+def merge_heads(x: Tensor) -> Tensor:
+    return x.transpose(1, 2).flatten(2)
+
+
+def additive(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """Any of the host's attention masks as one to add to logits (B, H, N, N)."""
+    if mask is None:
+        return None
+    if mask.dtype == torch.bool:
+        mask = torch.zeros_like(mask, dtype=dtype).masked_fill(~mask, -torch.inf)
+    mask = mask[None] if mask.ndim == 2 else mask
+    return mask[:, None] if mask.ndim == 3 else mask
 
 
 def cross_map(
@@ -25,35 +79,52 @@ def cross_map(
     return torch.einsum("bhit,bhi->bit", weights, share.float()) / q.shape[1]
 
 
-def joint_attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, image: slice, tokens: int
-) -> tuple[Tensor, Tensor]:
-    """Attention's output for q, k, v (B, H, N, D), and its image-to-text slice (B, I, T).
+def widened(
+    q: Tensor, k: Tensor, v: Tensor, layout: Layout, bias: Bias | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A joint attention's inputs (B, H, N, D) with further channels, so that none needs N x N.
 
-    The slice is the softmax over the text keys alone, times the share of attention that the
-    text gets. The one fused call yields that share, with its gradient, in an extra channel of
-    the values that marks the text keys. So no N x N matrix is made.
+    Those of q and k multiply to the bias, from image to text and back, at the scale of D.
+    The first of v marks the text, so its output is the share of attention that the text gets.
     """
-    width, bias = q.shape[-1], None
-    if mask is not None:
-        if mask.dtype == torch.bool:
-            mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill(~mask, -torch.inf)
-        mask = mask[None] if mask.ndim == 2 else mask
-        mask = mask[:, None] if mask.ndim == 3 else mask
-        bias = (mask if mask.shape[2] == 1 else mask[:, :, image])[..., :tokens]
-    # Fused kernels want the three equally wide, and a multiple of 8.
-    wide_q, wide_k, wide_v = (F.pad(x, (0, 8)) for x in (q, k, v))
-    wide_v[:, :, :tokens, width] = 1
-    out = F.scaled_dot_product_attention(wide_q, wide_k, wide_v, mask, scale=width**-0.5)
-    parts = (
-        wide_q[:, :, image, :width],
-        wide_k[:, :, :tokens, :width],
-        out[:, :, image, width],
-        bias,
-    )
+    groups = 0 if bias is None else bias.gains.shape[1]
+    count = max(2 * groups + -2 * groups % _ALIGNED, _ALIGNED)
+    more_q, more_k, more_v = q.new_zeros(3, len(q), 1, q.shape[2], count).unbind()
+    more_v[:, :, : layout.tokens, 0] = 1
+    if bias is not None:
+        # Each side takes the root of the scale, which keeps both within fp16's precise range.
+        gains, words = (x.mT[:, None] * q.shape[-1] ** 0.25 for x in (bias.gains, bias.words))
+        there, back, text = slice(groups), slice(groups, 2 * groups), slice(layout.tokens)
+        more_q[:, :, layout.image, there] = more_k[:, :, layout.image, back] = gains
+        more_k[:, :, text, there] = more_q[:, :, text, back] = words
+
+    def with_more(x: Tensor, more: Tensor) -> Tensor:
+        return torch.cat([x, more.expand(-1, x.shape[1], -1, -1)], -1)
+
+    return with_more(q, more_q), with_more(k, more_k), with_more(v, more_v)
+
+
+def text_weights(
+    q: Tensor, k: Tensor, mask: Tensor | None, layout: Layout, share: Tensor | None = None
+) -> Tensor:
+    """The image-to-text slice (B, I, T) of an attention, as a mean over heads.
+
+    It is the softmax over the text keys alone, times the `share` (B, H, I) that the text gets.
+    """
+    parts = (q[:, :, layout.image], k[:, :, : layout.tokens], share, mask)
+    if share is None:
+        return cross_map(*parts)
     # Recomputing this small softmax is cheaper than keeping it for every head of every block.
-    attention = checkpoint(cross_map, *parts, use_reentrant=False, preserve_rng_state=False)
-    return out[..., :width], attention
+    return checkpoint(cross_map, *parts, use_reentrant=False, preserve_rng_state=False)
+
+
+def text_part(mask: Tensor | None, layout: Layout, bias: Bias | None) -> Tensor | None:
+    """What is added to the logits from the image to the text."""
+    if mask is not None:
+        mask = (mask if mask.shape[2] == 1 else mask[:, :, layout.image])[..., : layout.tokens]
+    if bias is None:
+        return mask
+    return bias.dense() if mask is None else bias.dense() + mask
 
 
 def mean_map(total_by_grid: dict[tuple[int, int], Tensor], count: int) -> Tensor:

@@ -1,23 +1,24 @@
 """Presets, the user's overrides, and the plan that they make with a model's defaults."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cache, partial
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache
 
 import torch
 from torch import Tensor
 
-from .losses import Losses
 from .step import Step
 from .targets import Targets
+from .terms import PAPER_TERMS, TERMS, Losses, Term
 
 
 @dataclass(frozen=True)
 class Preset:
     """The defaults are the paper's."""
 
-    losses: Callable[[Targets, int, torch.device], Callable[[Tensor], Tensor]] = Losses
+    terms: tuple[type[Term], ...] = PAPER_TERMS
+    enough: float = math.inf  # a binding whose loss is below minus this holds
     updates: int = 2
     least_updates: int = 0  # in a whole run: a few-step model gets more in each step
     window_share: float = 1.0  # of the model's own window
@@ -29,7 +30,8 @@ class Preset:
 
 
 _IMPROVED = Preset(
-    losses=partial(Losses, directed=True, enough=2.5),
+    terms=TERMS,
+    enough=2.5,
     # Just above the middle of Stable Diffusion's schedule: a pass at denoise 0.5 is left alone.
     min_noise=1.7,
     max_entities=8,
@@ -46,7 +48,7 @@ PRESETS = {
 class Settings:
     """R-Bind Settings. None leaves a value to the preset and the model."""
 
-    weights: tuple[float, ...] = (1.0, 1.0, 1.0, 1.0)  # in the order of losses.NAMES
+    weights: Mapping[str, float] = field(default_factory=dict)  # by term; 1 for the rest
     window: float | None = None
     updates: int | None = None
     step: Step | None = None
@@ -57,7 +59,7 @@ class Settings:
 @dataclass(frozen=True)
 class Plan:
     preset: Preset
-    weights: tuple[float, ...]
+    weights: Mapping[str, float]
     window: float
     step: Step
     candidates: int | None  # the user's number
@@ -72,15 +74,17 @@ class Plan:
         return self.candidates or min(self.preset.candidates, sum(schedule.values()))
 
     def objective(self, targets: Targets) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
-        """From attention (B, h, w, T): each image's weighted loss, and the losses (B, n)."""
+        """From attention (B, h, w, T): each image's weighted loss, and each term's (B, n)."""
+        terms = self.preset.terms
 
         @cache
         def prepared(
             tokens: int, device: torch.device
         ) -> tuple[Callable[[Tensor], Tensor], Tensor]:
             with torch.inference_mode(False):  # the choice of noise may come first
-                weights = torch.tensor(self.weights, dtype=torch.float32, device=device)
-                return self.preset.losses(targets, tokens, device), weights
+                weights = [float(self.weights.get(term.name, 1)) for term in terms]
+                losses = Losses(targets, tokens, device, terms, self.preset.enough)
+                return losses, torch.tensor(weights, device=device)
 
         def evaluate(attention: Tensor) -> tuple[Tensor, Tensor]:
             losses, weights = prepared(attention.shape[-1], attention.device)

@@ -1,1 +1,1 @@
-"""Everything that touches ComfyUI: tokens, model families, the gradient pass, the sampler hook."""
+"""The only folder that knows the insides of ComfyUI."""

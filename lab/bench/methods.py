@@ -11,9 +11,10 @@ from torch import Tensor
 from ...binding.extract import extract
 from ...binding.guidance.presets import PRESETS, Preset, Settings
 from ...binding.guidance.step import Step
-from ...binding.host.conditioning import encode
-from ...binding.host.rbind import patch_model
-from ...binding.host.structure import apply_structure
+from ...binding.guidance.terms import PAPER_TERMS
+from ...binding.host.text.conditioning import encode
+from ...binding.methods.rbind import with_rbind
+from ...binding.methods.structure import with_structure
 from ..ground.scenes import SIDE, Caption
 from .baselines import AttendAndExcite, SynGen
 
@@ -33,10 +34,8 @@ _PAPER = Method(PRESETS["paper"], steps={"unet_grounded": 1.5, "unet": 1.0, "mmd
 
 
 def _ablation(weights: tuple[int, ...]) -> tuple[str, Method]:
-    name = "+".join(
-        n for n, on in zip(("focus", "attribute", "relation"), weights, strict=True) if on
-    )
-    return name, replace(_PAPER, settings=Settings((*weights, 0)))
+    named = {term.name: weight for term, weight in zip(PAPER_TERMS, weights, strict=True)}
+    return "+".join(filter(named.get, named)), replace(_PAPER, settings=Settings(named))
 
 
 METHODS = {
@@ -48,11 +47,11 @@ METHODS = {
     # With `paper`, which has all three losses, these are the seven rows of the paper's ablation.
     **dict(_ablation(weights) for weights in product((1, 0), repeat=3) if 0 < sum(weights) < 3),
     "attend-and-excite": Method(
-        replace(PRESETS["paper"], losses=AttendAndExcite),
+        replace(PRESETS["paper"], terms=(AttendAndExcite,)),
         steps={"unet_grounded": 25, "unet": 5, "mmdit": 1},
     ),
     "syngen": Method(
-        replace(PRESETS["paper"], losses=SynGen),
+        replace(PRESETS["paper"], terms=(SynGen,)),
         steps={"unet_grounded": 4, "unet": 6, "mmdit": 1.2},
     ),
 }
@@ -71,10 +70,10 @@ def draw(
     """Pictures (count, SIDE, SIDE, 3) from -1 to 1, through the stock KSampler."""
     positive = encode(clip, extract(str(caption)))
     if method.structure:
-        model, positive, _ = apply_structure(model, clip, positive, "auto", 1.0)
+        model, positive, _ = with_structure(model, clip, positive, "auto", 1.0)
     if method.preset:
         settings = replace(method.settings, step=Step("gradient", step) if step else None)
-        model = patch_model(model, method.preset, 1.0, settings)
+        model = with_rbind(model, method.preset, 1.0, settings)
     (negative,) = host_nodes.CLIPTextEncode().encode(clip, "")
     empty = {"samples": torch.zeros(count, 3, SIDE, SIDE)}
     (latent,) = host_nodes.KSampler().sample(

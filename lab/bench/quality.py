@@ -125,7 +125,7 @@ def main(argv: list[str]) -> None:
         cells: dict[str, dict[str, Any]] = {}
         done: dict[Any, dict[str, Any]] = {}
         for method in args.methods:
-            if METHODS[method].structure and models.RECIPES[name].family["joint_blocks"]:
+            if METHODS[method].structure and models.RECIPES[name].joint:
                 continue
             print(f"{name}: {method}", file=sys.stderr)
             step, weights = METHODS[method].steps.get(name), METHODS[method].settings.weights
@@ -133,7 +133,7 @@ def main(argv: list[str]) -> None:
             for kind in SETS:
                 # Where there is no relation, its loss's weight makes no difference.
                 same = (METHODS[method].preset, METHODS[method].structure, kind)
-                key = (*same, weights[: 3 if kind == "relation" else 2])
+                key = (*same, *[*weights.values()][: 3 if kind == "relation" else 2])
                 if key not in done:
                     done[key] = measure(loaded, method, step, kind, args.prompts, False)
                 cells[method][kind] = done[key]

@@ -16,7 +16,7 @@ import comfy.utils
 import torch
 
 from ...binding.guidance.presets import PRESETS, Settings, make_plan
-from ...binding.host.families import FAMILIES
+from ...binding.host.models.families import FAMILIES
 from .latency import latencies
 from .timing import Case, Contenders, Times, load, timed
 

@@ -16,12 +16,11 @@ from comfy.ldm.modules import attention
 from ...binding.guidance.presets import PRESETS, Settings
 from ...binding.guidance.structure import Structure, conjunction_structure, values_structure
 from ...binding.guidance.targets import Relation, Targets, Word
-from ...binding.host import gradient
-from ...binding.host.capture import CrossCapture
-from ...binding.host.conditioning import KEY, Bindings
-from ...binding.host.rbind import patch_model
-from ...binding.host.run import Run
-from ...binding.host.structure import with_structure
+from ...binding.host.attention import reading
+from ...binding.host.sampling.joining import conditioning_with
+from ...binding.host.text.conditioning import KEY, Bindings
+from ...binding.methods.rbind import RBind, with_rbind
+from ...binding.methods.structure import StructureRequest
 from ...binding.spec import Spec
 from ..random_models import FLUX, SD15, SDXL, build, mmdit
 
@@ -86,21 +85,21 @@ class Contenders:
         """A plain `step`, and the `update` before it, with the default layers."""
         settings = Settings(updates=1, candidates=candidates)
         preset = replace(PRESETS["paper"], paper_layers=False)
-        score = timed(self.times, "candidate", gradient.CutPass.attention)
+        score = timed(self.times, "candidate", reading.ReadingPass.attention)
         with (
-            mock.patch.object(Run, "guide", timed(self.times, "update", Run.guide)),
-            mock.patch.object(gradient.CutPass, "attention", score),
+            mock.patch.object(RBind, "move", timed(self.times, "update", RBind.move)),
+            mock.patch.object(reading.ReadingPass, "attention", score),
         ):
-            self._sample("step", patch_model(self._model, preset, 1.0, settings))
+            self._sample("step", with_rbind(self._model, preset, 1.0, settings))
 
     def uncut(self) -> None:
         """The same update, after a whole forward pass."""
         with (
-            mock.patch.object(Run, "guide", timed(self.times, "uncut", Run.guide)),
-            mock.patch.object(gradient, "CrossCapture", partial(CrossCapture, stop=False)),
+            mock.patch.object(RBind, "move", timed(self.times, "uncut", RBind.move)),
+            mock.patch.object(reading, "Reader", partial(reading.Reader, stop=False)),
         ):
             self._sample(
-                "step", patch_model(self._model, PRESETS["paper"], 1.0, Settings(updates=1))
+                "step", with_rbind(self._model, PRESETS["paper"], 1.0, Settings(updates=1))
             )
 
     def unfused(self) -> None:
@@ -115,12 +114,14 @@ class Contenders:
             if mode == "values"
             else conjunction_structure(changes, changes > 0, 1.0)
         )
-        self._sample(mode, with_structure(self._model), structure)
+        self._sample(mode, self._model, structure)
 
     @torch.inference_mode()
     def _sample(self, name: str, model: Any, structure: Structure | None = None) -> None:
-        bindings = Bindings(Spec(""), self._targets, (), self._text, 0, structure)
-        positive = [[self._text, self._extra | {KEY: (bindings,)}]]
+        bindings = Bindings(Spec(""), self._targets, (), self._text)
+        request = StructureRequest()
+        positive = [[self._text, self._extra | {KEY: (bindings.carrying(request, structure),)}]]
+        positive = conditioning_with(positive, request) if structure else positive
         side, guider = self._case.side // 8, comfy.samplers.CFGGuider
         empty = {"samples": torch.zeros(self._case.batch, 4, side, side)}
         with mock.patch.object(

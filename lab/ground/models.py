@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any, ClassVar
 
 import comfy.latent_formats
@@ -16,35 +17,51 @@ import comfy.sd1_clip
 import comfy.supported_models_base
 import torch
 from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
+from comfy.text_encoders import pixart_t5
+from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .scenes import WORDS
+from . import characters, scenes
 
 WEIGHTS = Path(__file__).parent / "weights"
 PATCH = 4
 TEXT_WIDTH = 64
+T5 = "google/flan-t5-small"
+_T5_SIZES = {"d_model": 512, "d_ff": 1024, "num_heads": 6, "num_layers": 8}
 
 
 @dataclass(frozen=True)
 class Recipe:
-    family: dict[str, Any]  # the record that Semantic Binding reads from the model's options
+    world: ModuleType  # `scenes` or `characters`
+    joint: bool  # an MMDiT; otherwise a UNet
     grounded: bool  # trained to point each word's attention at its object
-    tokens: int = 77
+    tokens: int = 77  # in joint attention every padding token costs as much as an image position
     steps: int = 4000  # of training
+    t5: bool = False  # a frozen real text encoder, in place of one that is trained with the model
+    true_captions: bool = False
+    seed: int = 0
+    rbind_step: float | None = None  # tuned for `balanced`, with `dev.py bench quality --tune`
+
+    @property
+    def layers(self) -> str:
+        """Where the grounding loss acts."""
+        return "block.1-2" if self.joint else "input.1, output.2"
+
+    @property
+    def text_width(self) -> int:
+        return _T5_SIZES["d_model"] if self.t5 else TEXT_WIDTH
 
 
-_UNET = {"name": "proving-ground UNet", "joint_blocks": None, "layers": "input.1, output.2"}
-_MMDIT = {"name": "proving-ground MMDiT", "joint_blocks": "joint_blocks", "layers": "block.1-2"}
-# The steps were tuned for `balanced`, with `dev.py bench quality --tune`.
 RECIPES = {
-    "unet_grounded": Recipe({**_UNET, "step": 4.0, "step_rule": "gradient"}, grounded=True),
-    "unet": Recipe({**_UNET, "step": 0.3, "step_rule": "gradient"}, grounded=False),
-    # In joint attention every padding token costs as much as an image position.
-    "mmdit": Recipe(
-        {**_MMDIT, "step": 0.4, "step_rule": "gradient"}, grounded=True, tokens=16, steps=5000
-    ),
+    "unet_grounded": Recipe(scenes, joint=False, grounded=True, rbind_step=4.0),
+    "unet": Recipe(scenes, joint=False, grounded=False, rbind_step=0.3),
+    "mmdit": Recipe(scenes, joint=True, grounded=True, tokens=16, steps=5000, rbind_step=0.4),
+    "characters_unet": Recipe(characters, joint=False, grounded=True, steps=5000),
+    "characters_mmdit": Recipe(characters, joint=True, grounded=True, tokens=40, steps=5000),
+    "characters_t5": Recipe(characters, joint=False, grounded=False, tokens=56, t5=True),
+    "characters_true": Recipe(characters, joint=True, grounded=True, tokens=40, true_captions=True),
 }
 
 
@@ -104,8 +121,8 @@ class SmallVocabulary(nn.Embedding):
 
 def build_model(recipe: Recipe) -> Any:
     """An untrained host BaseModel."""
-    if recipe.family["joint_blocks"]:
-        embedder = {"in_features": TEXT_WIDTH, "out_features": 128}
+    if recipe.joint:
+        embedder = {"in_features": recipe.text_width, "out_features": 128}
         config: dict[str, Any] = {
             "input_size": None,
             "patch_size": PATCH,
@@ -139,7 +156,7 @@ def build_model(recipe: Recipe) -> Any:
         "num_heads": 4,
         "use_spatial_transformer": True,
         "use_linear_in_transformer": True,
-        "context_dim": TEXT_WIDTH,
+        "context_dim": recipe.text_width,
     }
     model = comfy.model_base.BaseModel(
         Config({**config, "dtype": torch.float32}), unet_model=PatchedUNet
@@ -150,6 +167,8 @@ def build_model(recipe: Recipe) -> Any:
 
 def build_clip(recipe: Recipe) -> Any:
     """An untrained host CLIP: the real tokenizer and a one-layer text encoder."""
+    if recipe.t5:
+        return _pretrained_t5(recipe.tokens)
     sizes = {
         "hidden_size": TEXT_WIDTH,
         "intermediate_size": 2 * TEXT_WIDTH,
@@ -164,8 +183,20 @@ def build_clip(recipe: Recipe) -> Any:
         tokenizer_data={"clip_l_max_length": recipe.tokens},
         model_options={"clip_l_model_config": sizes, "dtype": torch.float32},
     )
-    ids = clip.tokenizer.clip_l.tokenizer(" ".join(WORDS))["input_ids"]
+    ids = clip.tokenizer.clip_l.tokenizer(" ".join(recipe.world.WORDS))["input_ids"]
     text_encoder(clip).set_input_embeddings(SmallVocabulary(ids))
+    return clip
+
+
+def _pretrained_t5(tokens: int) -> Any:
+    clip = comfy.sd.CLIP(
+        comfy.supported_models_base.ClipTarget(pixart_t5.PixArtTokenizer, pixart_t5.PixArtT5XXL),
+        tokenizer_data={"t5xxl_min_length": tokens},
+        model_options={"t5xxl_model_config": _T5_SIZES, "dtype": torch.float32},
+    )
+    encoder = clip.cond_stage_model.t5xxl.transformer
+    weights = load_file(hf_hub_download(T5, "model.safetensors"))
+    encoder.load_state_dict({key: weights[key] for key in encoder.state_dict()})
     return clip
 
 
@@ -173,20 +204,27 @@ def text_encoder(clip: Any) -> Any:
     return clip.cond_stage_model.clip_l.transformer
 
 
-def trainable(model: Any, clip: Any) -> nn.Module:
+def trainable(recipe: Recipe, model: Any, clip: Any) -> nn.Module:
     """What a weights file holds."""
-    return nn.ModuleDict({"image": model.diffusion_model, "text": text_encoder(clip)})
+    text = nn.Identity() if recipe.t5 else text_encoder(clip)
+    return nn.ModuleDict({"image": model.diffusion_model, "text": text})
 
 
 def load(name: str) -> tuple[Any, Any, Any]:
     """The host's MODEL, CLIP and VAE for a trained model."""
     recipe = RECIPES[name]
     model, clip = build_model(recipe), build_clip(recipe)
-    trainable(model, clip).load_state_dict(load_file(WEIGHTS / f"{name}.safetensors"))
+    trainable(recipe, model, clip).load_state_dict(load_file(WEIGHTS / f"{name}.safetensors"))
     patcher = comfy.model_patcher.ModelPatcher(
         model,
         load_device=comfy.model_management.get_torch_device(),
         offload_device=comfy.model_management.unet_offload_device(),
     )
-    patcher.model_options["semantic_binding_family"] = recipe.family
+    if recipe.rbind_step:
+        patcher.model_options["semantic_binding_family"] = {
+            "name": f"proving-ground {'MMDiT' if recipe.joint else 'UNet'}",
+            "layers": recipe.layers,
+            "step": recipe.rbind_step,
+            "step_rule": "gradient",
+        }
     return patcher, clip, comfy.sd.VAE(sd={"pixel_space_vae": torch.tensor(1.0)})

@@ -1,0 +1,1 @@
+"""Reading and changing attention during a model call. Nothing here needs autograd."""

@@ -1,0 +1,68 @@
+"""Computing an attention with the host's back end, or with one that takes what it does not."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import comfy.ldm.modules.attention as host
+import comfy.ops
+from torch import Tensor
+
+OVERRIDE = "optimized_attention_override"
+# Besides PyTorch's, these take any mask and any head width. Sage, Flash and int8 kernels do not.
+_GENERAL = ("attention_basic", "attention_sub_quad", "attention_split", "attention_xformers")
+_PASSED_ON = ("attn_precision", "transformer_options")
+
+Backend = Callable[..., Tensor]
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """For one attention."""
+
+    backend: Backend | None  # None where the host has not named one
+    other: Callable[..., Tensor] | None  # another pack's override or replacement
+    arguments: dict[str, Any]  # the host's keyword arguments
+
+    @property
+    def has_other(self) -> bool:
+        return self.other is not None
+
+    def stock(self, *args: Any, **kwargs: Any) -> Tensor:
+        """What would have run without a tap."""
+        assert self.backend is not None
+        attend = self.backend if self.other is None else partial(self.other, self.backend)
+        return attend(*args, **kwargs)
+
+    def general(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, width: int | None = None
+    ) -> Tensor:
+        """Attention (B, H, N, D) whose logits are scaled as for heads of `width`."""
+        if (backend := self._general()) is not host.attention_pytorch:
+            return self._call(backend, q, k, v, mask, width)
+        scale, mask = (width or q.shape[-1]) ** -0.5, None if mask is None else mask.to(q.dtype)
+        return comfy.ops.scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=scale)
+
+    def chained(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, width: int) -> Tensor:
+        """As `general`, through another pack's override unless that refuses so wide a head."""
+        if self.other is not None:
+            with suppress(AssertionError, RuntimeError, ValueError):
+                return self._call(partial(self.other, self._general()), q, k, v, mask, width)
+        return self.general(q, k, v, mask, width)
+
+    def _general(self) -> Backend:
+        backend = self.backend or host.optimized_attention
+        return backend if getattr(backend, "__name__", "") in _GENERAL else host.attention_pytorch
+
+    def _call(
+        self, attend: Backend, q: Tensor, k: Tensor, v: Tensor, mask: Any, width: int | None
+    ) -> Tensor:
+        if width:  # older hosts take no scale
+            q = q * (q.shape[-1] / width) ** 0.5
+        more = {key: self.arguments[key] for key in _PASSED_ON if key in self.arguments}
+        more |= {"skip_reshape": True, "skip_output_reshape": True, "_inside_attn_wrapper": True}
+        if mask is not None:
+            mask = mask.to(q.dtype).expand(len(q), -1, q.shape[2], -1)
+        return attend(q, k, v, q.shape[1], mask=mask, **more)

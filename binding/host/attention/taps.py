@@ -1,0 +1,207 @@
+"""Taps: reading or changing the attention at some of a network's sites."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...guidance.maps import (
+    Bias,
+    Layout,
+    additive,
+    merge_heads,
+    split_heads,
+    text_part,
+    text_weights,
+    widened,
+)
+from ..models.architecture import Site
+from ..swap import swapped
+from ..types import Options
+from .calls import ModelCall
+from .kernels import OVERRIDE, Backend, Kernels
+
+
+class Blend(NamedTuple):
+    """Other keys and values, whose output replaces the share `weight` of a cross-attention's."""
+
+    k: Tensor
+    v: Tensor
+    weight: Tensor  # broadcasts to (B, I, 1)
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One site's attention, before it is computed. q, k and v are (B, H, N, D)."""
+
+    site: Site
+    layout: Layout
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Tensor | None  # additive
+    bias: Bias | None = None
+    blends: tuple[Blend, ...] = ()
+
+    def keys_of(self, text: Tensor) -> Tensor:
+        """What a cross-attention site makes of other text (B, T, C)."""
+        return split_heads(self.site.module.to_k(text.to(self.q.dtype)), self.q.shape[-1])
+
+    def values_of(self, text: Tensor) -> Tensor:
+        return split_heads(self.site.module.to_v(text.to(self.q.dtype)), self.q.shape[-1])
+
+
+class Tap:
+    """Takes part in one model call. A subclass overrides what it needs."""
+
+    changes: Collection[Site] = ()
+    reads: Collection[Site] = ()
+    values: Tensor | None = None  # (B, T, C), added to the text that cross-attention's values read
+
+    def change(self, attention: Attention) -> Attention:
+        return attention
+
+    def read(self, attention: Attention, weights: Tensor) -> None:
+        """`weights` (B, I, T) is the image-to-text part of the softmax, as a mean over heads."""
+
+    def misfit(self, site: Site, expected: str, found: str) -> None:
+        """Another patch has changed the site's tokens or batch, so it is left as it is."""
+
+
+@contextmanager
+def tapped(call: ModelCall, taps: Sequence[Tap], backend: Backend | None = None) -> Iterator[None]:
+    """Tap the model while it runs with `call.options`, which must be the caller's own copy.
+
+    A `backend` takes the place of the host's in every attention.
+    """
+    options, tapping = call.options, _Tapping(call, taps, backend)
+    if changes := [tap.values for tap in taps if tap.values is not None]:
+        patches = options.setdefault("patches", {}).setdefault("attn2_patch", [])
+        patches.insert(0, lambda x, text, *_: (x, text, sum((c.to(text) for c in changes), text)))
+    sites = {site for tap in taps for site in (*tap.changes, *tap.reads)}
+    if sites or backend:
+        options[OVERRIDE] = tapping.override
+    with ExitStack() as stack:
+        for site in sites:
+            if (other := call.architecture.replaced(site, options)) is not None:
+                call.architecture.replace(site, options, partial(tapping.around, site, other))
+            else:
+                enter = partial(tapping.enter, site, site.module.forward)
+                stack.enter_context(swapped(vars(site.module), "forward", enter))
+        yield
+
+
+class _Tapping:
+    def __init__(self, call: ModelCall, taps: Sequence[Tap], backend: Backend | None) -> None:
+        self._call, self._taps, self._backend = call, taps, backend
+        self._other = call.options.get(OVERRIDE)
+        self._site: Site | None = None
+
+    def enter(self, site: Site, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._site = site
+        return forward(*args, **kwargs)
+
+    def override(self, backend: Backend, q: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """The host calls this for every attention."""
+        site, self._site = self._site, None
+        kernels = Kernels(self._backend or backend, self._other, kwargs)
+        if site is None:
+            return kernels.stock(q, *args, **kwargs)
+        k, v, heads, *rest = args if len(args) > 2 else (*args, kwargs.pop("heads"))
+        is_split, mask = kwargs.get("skip_reshape"), rest[0] if rest else kwargs.get("mask")
+        stays_split = kwargs.pop("skip_output_reshape", False)
+
+        def stock(*qkv: Tensor) -> Tensor:
+            return kernels.stock(
+                *(qkv if is_split else map(merge_heads, qkv)), heads, *rest, **kwargs
+            )
+
+        width = q.shape[-1] if is_split else q.shape[-1] // heads
+        qkv = [x if is_split else split_heads(x, width) for x in (q, k, v)]
+        options = kwargs["transformer_options"]
+        out = self._attend(site, qkv, additive(mask, q.dtype), options, kernels, stock)
+        return split_heads(out, width) if stays_split else out
+
+    def around(
+        self, site: Site, other: Any, q: Tensor, k: Tensor, v: Tensor, options: Options
+    ) -> Tensor:
+        """For a site whose attention another pack has replaced."""
+
+        def stock(*qkv: Tensor) -> Tensor:
+            return other(*map(merge_heads, qkv), options)
+
+        kernels = Kernels(self._backend, other, {"attn_precision": options["attn_precision"]})
+        qkv = [split_heads(x, options["dim_head"]) for x in (q, k, v)]
+        return self._attend(site, qkv, None, options, kernels, stock)
+
+    def _attend(
+        self,
+        site: Site,
+        qkv: list[Tensor],
+        mask: Tensor | None,
+        options: Options,
+        kernels: Kernels,
+        stock: Callable[..., Tensor],
+    ) -> Tensor:
+        (q, k, v), inputs = qkv, self._call.inputs
+        layout = self._call.architecture.layout(inputs, options)
+        changers = [tap for tap in self._taps if site in tap.changes]
+        readers = [tap for tap in self._taps if site in tap.reads]
+        if len(q) != inputs.batch or not layout.holds(q.shape[2], k.shape[2]):
+            sizes = "{} x {} tokens in a batch of {}".format
+            found = sizes(q.shape[2], k.shape[2], len(q))
+            for tap in (*changers, *readers):
+                tap.misfit(site, sizes(*layout.lengths, inputs.batch), found)
+            return stock(q, k, v)
+        if (group := q.shape[1] // k.shape[1]) > 1:  # grouped queries
+            k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+        attention = Attention(site, layout, q, k, v, mask)
+        for tap in changers:
+            attention = tap.change(attention)
+        compute = _joint if layout.joint_length else _cross
+        return compute(attention, readers, kernels, stock)
+
+
+def _cross(
+    a: Attention, readers: list[Tap], kernels: Kernels, stock: Callable[..., Tensor]
+) -> Tensor:
+    added = text_part(a.mask, a.layout, a.bias)
+    for tap in readers:
+        tap.read(a, text_weights(a.q, a.k, added, a.layout))
+
+    def attend(k: Tensor, v: Tensor) -> Tensor:
+        if a.bias is None:
+            return stock(a.q, k, v)
+        out = merge_heads(kernels.general(a.q, k, v, added))
+        if not kernels.has_other:
+            return out
+        # Another pack's attention may not take a mask. It gets the bias's effect added.
+        return stock(a.q, k, v) + out - merge_heads(kernels.general(a.q, k, v, a.mask))
+
+    out = base = attend(a.k, a.v)
+    for k, v, weight in a.blends:
+        out = torch.addcmul(out, attend(k, v) - base, weight.to(out))
+    return out
+
+
+def _joint(
+    a: Attention, readers: list[Tap], kernels: Kernels, stock: Callable[..., Tensor]
+) -> Tensor:
+    if a.bias is None and not readers:
+        return stock(a.q, a.k, a.v)
+    width, (q, k, v), out = a.q.shape[-1], widened(a.q, a.k, a.v, a.layout, a.bias), None
+    if readers:
+        out = kernels.general(q, k, v, a.mask, width)
+        added, share = text_part(a.mask, a.layout, a.bias), out[:, :, a.layout.image, width]
+        weights = text_weights(q[..., :width], k[..., :width], added, a.layout, share)
+        for tap in readers:
+            tap.read(a, weights)
+    if kernels.has_other and a.bias is None:
+        return stock(a.q, a.k, a.v)
+    if kernels.has_other or out is None:
+        out = kernels.chained(q, k, v, a.mask, width)
+    return merge_heads(out[..., :width])

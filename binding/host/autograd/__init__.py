@@ -1,0 +1,1 @@
+"""The gradient pass: weights, other packs' patches and memory."""

@@ -1,0 +1,40 @@
+"""Brings a run's report to the nodes that took part, and to the log. js/reports.js shows it."""
+
+import logging
+import sys
+from typing import Any
+
+from comfy_api.latest import io
+from comfy_execution.utils import get_executing_context
+
+from ..binding.host.sampling.method import Report, Request
+from .wording import report_text
+
+EVENT = "semantic_binding.report"
+# For the schema of a node that makes an Audience. The host then never gives its cached result,
+# which names the node, to another node with the same inputs.
+OWN_RESULT = [io.Hidden.unique_id]
+
+
+class Audience:
+    """The node that is running now, as the listener of later runs."""
+
+    def __init__(self) -> None:
+        self._node = getattr(get_executing_context(), "node_id", None)
+
+    def __call__(self, report: Report, request: Request) -> None:
+        if request is next(other for other in report.facts if other.listener):
+            logging.info("%s", report_text(report))
+        self.show(report, request)
+
+    def show(self, report: Report, request: Request) -> None:
+        if (sampler := get_executing_context()) is not None:
+            server = sys.modules["server"].PromptServer.instance
+            message = {"prompt_id": sampler.prompt_id, "sampler": sampler.node_id}
+            message |= {"node": self._node, "text": report_text(report, request)}
+            server.send_sync(EVENT, message, server.client_id)
+
+
+def awaiting(text: str = "") -> dict[str, Any]:
+    """The `ui` of a node whose work is done in a sampler, which should send it a report."""
+    return {"text": [text], "awaits": [True]}
