@@ -17,6 +17,16 @@ def to_row(spec: Spec) -> dict[str, Any]:
         "entities": [spec.text(entity) for entity in sorted(spec.entities)],
         "attributes": [list(map(spec.text, pair)) for pair in sorted(spec.attributes)],
         "relations": [list(map(spec.text, triple)) for triple in sorted(spec.relations)],
+        "subjects": [
+            {
+                "noun": spec.text(subject.noun),
+                "spans": sorted(subject.words),
+                "parts": [spec.text(part) for part in sorted(subject.parts)],
+                "place": subject.place,
+                "count": subject.count,
+            }
+            for subject in spec.subjects
+        ],
     }
 
 

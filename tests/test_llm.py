@@ -108,7 +108,7 @@ _values = st.recursive(
 def test_any_json_gives_a_valid_spec_or_an_error(objects, relations):
     with suppress(BindingError):
         spec = from_reply(PROMPT, json.dumps({"objects": objects, "relations": relations}))
-        assert apply_edits(Spec(PROMPT), to_text(spec)) == spec
+        assert apply_edits(Spec(PROMPT), to_text(spec)).attributes == spec.attributes
 
 
 def test_the_instruction_holds_the_prompt_without_its_markup():

@@ -6,6 +6,7 @@ from ..spec import MAX_ENTITIES, Span, Spec
 from ..spec.words import WordIndex
 from .lexicon import COUNTS, DETERMINERS, LOOKS, MEDIA, PERSONAL, PLACES, PRONOUNS, is_style
 from .mentions import merge_mentions
+from .owners import with_subjects
 
 _MAX_PHRASE = 24  # words
 _REGIONS = PLACES - {"top", "base"}  # those two are things as often
@@ -25,7 +26,7 @@ def finish(spec: Spec) -> Spec:
     whole = (0, len(index.keys))
     phrases = {index.bounds(p) for p in spec.phrases} or _scene_graph_phrases(spec, index)
     kept = (index.span(a, b) for a, b in phrases if 1 < b - a <= _MAX_PHRASE and (a, b) != whole)
-    return replace(spec, phrases=frozenset(kept), notes=tuple(notes))
+    return with_subjects(replace(spec, phrases=frozenset(kept), notes=tuple(notes)), index)
 
 
 def _with_looks_split_off(spec: Spec, index: WordIndex) -> Spec:

@@ -60,6 +60,20 @@ MEDIA = _words(
     still art poster print snapshot screenshot depiction scene up selfie watercolor watercolour
     cartoon anime comic wallpaper logo icon design concept"""
 )
+# What a subject is made of or wears, and what it stands in or before.
+_PARTS = _words(
+    """hair eye skin lip beard mustache moustache wing tail horn ear fur face head hand arm leg
+    foot feet neck nose ponytail braid freckle tattoo dress shirt skirt jacket coat hoodie sweater
+    suit armor armour robe cloak cape kimono uniform vest apron gown scarf hat cap helmet crown
+    mask tie belt necklace ribbon blouse raincoat collar pants jeans shorts trousers boot shoe
+    sneaker glove sock glasses sunglasses earring sandal sleeve goggles"""
+)
+_SCENERY = _words(
+    """background backdrop forest beach desert city street field meadow garden park kitchen bedroom
+    room library classroom cave mountain lake river ocean sea sky village alley rooftop cafe market
+    jungle valley road floor ground grass snow sand water office wall hill cloud sunset sunlight
+    light shadow rain fog mist space landscape studio"""
+)
 # The commonest words of other languages that are not English words too.
 FOREIGN = _words(
     """der das ein eine einen einem einer und mit auf neben le les une et avec dans sur des du el
@@ -86,3 +100,11 @@ def stem(word: str) -> str:
 
 def is_style(word: str) -> bool:
     return word in _STYLE or bool(_TECHNICAL.fullmatch(word))
+
+
+def is_part(word: str) -> bool:
+    return word in _PARTS or word.removesuffix("s") in _PARTS
+
+
+def is_scenery(word: str) -> bool:
+    return word.removesuffix("s") in _SCENERY or word in _SCENERY
