@@ -3,7 +3,7 @@ import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { addDisplay, after, executionId } from "./widgets.js";
 
-const NODES = ["Extract", "FromLLM", "Structure", "RBind", "KSampler", "Inspect"].map(
+const NODES = ["Prompt", "Extract", "FromLLM", "Structure", "RBind", "KSampler", "Inspect"].map(
   (name) => `SemBind${name}`,
 );
 const UNUSED =
@@ -29,14 +29,25 @@ function resultOf(job, id) {
   return job.results.get(id);
 }
 
+function drawn({ legend, images }) {
+  const pictures = images.map((src) => Object.assign(new Image(), { src, alt: "Regions" }));
+  const names = legend.map(([name, colour]) => {
+    const row = Object.assign(document.createElement("div"), { textContent: name, title: name });
+    row.style.borderColor = colour;
+    return row;
+  });
+  return [...names, ...pictures];
+}
+
 function show() {
-  for (const [node, box] of boxes) {
+  for (const [node, { box, pictures }] of boxes) {
     const found = node.graph && results().get(executionId(node));
     const own = found?.kind === node.comfyClass ? found : { runs: new Map() };
     const runs = [...own.runs].map(([sampler, { text }]) =>
       own.runs.size > 1 ? `Sampler #${sampler}: ${text}` : text,
     );
     box.value = [own.unused && UNUSED, ...runs, own.text].filter(Boolean).join("\n\n");
+    pictures.replaceChildren(...[...own.runs.values()].flatMap(({ regions }) => regions.flatMap(drawn)));
   }
 }
 
@@ -114,8 +125,15 @@ app.registerExtension({
       placeholder: "The result shows here after a run.",
       ariaLabel: "Result",
     });
-    addDisplay(node, box, 100);
-    after(node, "onAdded", () => boxes.set(node, box));
+    const [root, pictures] = ["sembind-report", "sembind-regions"].map((className) =>
+      Object.assign(document.createElement("div"), { className }),
+    );
+    root.append(pictures, box);
+    addDisplay(node, root, node.comfyClass === "SemBindPrompt" ? 140 : 100);
+    if (node.comfyClass === "SemBindPrompt") {
+      node.widgets.find(({ name }) => name === "edits").options.getMaxHeight = () => 70;
+    }
+    after(node, "onAdded", () => boxes.set(node, { box, pictures }));
     after(node, "onRemoved", () => boxes.delete(node));
   },
 });

@@ -1,4 +1,4 @@
-"""Plain beside guided, from a proving-ground model on a real ComfyUI server."""
+"""Plain beside Bind Prompt, from a proving-ground model on a real ComfyUI server."""
 
 import argparse
 import json
@@ -8,30 +8,34 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from ..binding.guidance.presets import PRESETS
-from .ground.judge import is_right
-from .ground.scenes import Caption, captions
+from .ground import characters
+from .ground.worlds import Caption, verdict, world_of
 from .server import Server, ServerError, serve
 from .workflow import load_prompt
 
-WORKFLOW = Path(__file__).parent / "ground" / "workflows" / "proving_ground.json"
+WORKFLOW = Path(__file__).parent / "ground" / "workflows" / "characters.json"
 METHODS = {"plain": "Plain picture", "guided": "Guided picture"}  # by their nodes' titles
+_NODES = {"plain": "CLIP Text Encode", "guided": "Bind Prompt"}
 PROMPTS, PER_PROMPT = 20, 10
+_EXAMPLE = "a cat wearing a red hat and a blue coat, and a dog wearing a green hat and a white coat"
 _ROWS, _COLUMNS, _CELL, _GAP, _LINE = 4, 6, 64, 6, 26
 
 Row = tuple[Caption, dict[str, list[Image.Image]]]
 
 
-def generate(server: Server, prompts: list[Caption], model: str, preset: str) -> list[Row]:
+def generate(server: Server, prompts: list[Caption], model: str) -> list[Row]:
     """Each prompt has its own seed, which plain and guided share."""
     prompt = load_prompt(WORKFLOW, server.get("/object_info").json())
     prompt["SemBindGroundLoader"]["inputs"]["name"] = model
     prompt["EmptyLatentImage"]["inputs"]["batch_size"] = PER_PROMPT
-    prompt["SemBindKSampler"]["inputs"]["preset"] = preset
     jobs = []
     for seed, caption in enumerate(prompts):
-        prompt["SemBindExtract"]["inputs"]["text"] = str(caption)
-        prompt["KSampler"]["inputs"]["seed"] = prompt["SemBindKSampler"]["inputs"]["seed"] = seed
+        for encoder, sampler in (
+            ("Positive", "Plain sampler"),
+            ("SemBindPrompt", "Guided sampler"),
+        ):
+            prompt[encoder]["inputs"]["text"] = str(caption)
+            prompt[sampler]["inputs"]["seed"] = seed
         jobs.append(server.queue(prompt))
     rows = []
     for number, (caption, job) in enumerate(zip(prompts, jobs, strict=True), 1):
@@ -42,7 +46,7 @@ def generate(server: Server, prompts: list[Caption], model: str, preset: str) ->
 
 
 def shows(image: Image.Image, caption: Caption) -> bool:
-    return is_right(np.asarray(image) / 127.5 - 1, caption)
+    return verdict(np.asarray(image) / 127.5 - 1, caption)[0]
 
 
 def share_right(rows: list[Row], method: str) -> float:
@@ -61,15 +65,16 @@ def comparison(rows: list[Row], summary: dict[str, float], model: str) -> Image.
     )
     for side, method in enumerate(METHODS):
         left = side * half + 2 * _GAP
-        draw.text((left, _GAP), f"{method.title()}: {summary[method]:.0%} right", "black", large)
+        draw.text((left, _GAP), f"{_NODES[method]}: {summary[method]:.0%} right", "black", large)
         for row, (caption, images) in enumerate(rows[:_ROWS]):
             top = row * pitch + 2 * _LINE + _GAP
-            draw.text((left, top - 20), str(caption), "black", small)
+            if not side:
+                draw.text((left, top - 20), str(caption), "black", small)
             for column, image in enumerate(images[method][:_COLUMNS]):
                 x = left + column * (_CELL + _GAP)
                 sheet.paste(image.resize((_CELL, _CELL), Image.Resampling.NEAREST), (x, top))
-                verdict = "#1a9850" if shows(image, caption) else "#d73027"
-                draw.rectangle((x, top + _CELL + 2, x + _CELL - 1, top + _CELL + 6), verdict)
+                colour = "#1a9850" if shows(image, caption) else "#d73027"
+                draw.rectangle((x, top + _CELL + 2, x + _CELL - 1, top + _CELL + 6), colour)
     footer = f"Green bar: right. Same seeds. Tiny test model ({model}), not Stable Diffusion."
     draw.text((2 * _GAP, sheet.height - _LINE), footer, "#555555", small)
     return sheet
@@ -77,30 +82,28 @@ def comparison(rows: list[Row], summary: dict[str, float], model: str) -> Image.
 
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="dev.py demo", description=__doc__)
-    parser.add_argument("--prompt", help='such as "a red ring and a blue cross"')
+    parser.add_argument("--prompt", help=f'such as "{_EXAMPLE}"')
     parser.add_argument("--out", type=Path, default=Path("demo-output"), metavar="DIR")
     parser.add_argument("--serve", action="store_true", help="leave the UI up, on loopback")
     models = sorted(path.stem for path in WORKFLOW.parents[1].glob("weights/*.safetensors"))
-    parser.add_argument("--model", choices=models, default="unet_grounded")
-    parser.add_argument("--preset", choices=list(PRESETS), default="balanced")
+    parser.add_argument("--model", choices=models, help="default: a UNet that knows the prompt")
     args = parser.parse_args(argv)
+    is_shapes = args.prompt and not any(noun in args.prompt.lower() for noun in characters.FURS)
+    args.model = args.model or ("unet_grounded" if is_shapes else "characters_unet")
+    world = world_of(args.model)
     try:
-        own = [] if args.prompt is None else [Caption.parse(args.prompt)] * _ROWS
+        own = [] if args.prompt is None else [world.Caption.parse(args.prompt)] * _ROWS
         args.out.mkdir(parents=True, exist_ok=True)
     except (ValueError, OSError) as error:
         parser.error(str(error))
-    prompts = own or captions("two", PROMPTS, tuning=False)
+    prompts = own or world.captions(world.SETS[0], PROMPTS, tuning=False)
     print("Starting ComfyUI", file=sys.stderr)
     try:
         with serve() as server:
-            rows = generate(server, prompts, args.model, args.preset)
+            rows = generate(server, prompts, args.model)
             summary = {method: share_right(rows, method) for method in METHODS}
             comparison(rows, summary, args.model).save(args.out / "comparison.png")
-            details = {
-                "pictures": len(rows) * PER_PROMPT,
-                "model": args.model,
-                "preset": args.preset,
-            }
+            details = {"pictures": len(rows) * PER_PROMPT, "model": args.model}
             (args.out / "summary.json").write_text(json.dumps(summary | details, indent=2) + "\n")
             shares = ", ".join(f"{method} {share:.1%}" for method, share in summary.items())
             print(f"Right: {shares}. See {args.out / 'comparison.png'}", flush=True)

@@ -6,6 +6,7 @@ from . import route
 from .bindings import EditBindings, EncodeBindings, ExtractBindings
 from .inspection import InspectBindings
 from .llm import FromLLM, LLMPrompt
+from .prompt import BindPrompt
 from .rbind import ApplyRBind, RBindKSampler
 from .settings import RBindSettings
 from .structure import StructureDiffusion
@@ -19,6 +20,7 @@ class SemanticBinding(ComfyExtension):
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return [
+            BindPrompt,
             ExtractBindings,
             LLMPrompt,
             FromLLM,

@@ -8,6 +8,8 @@ from comfy_api.latest import io
 from comfy_execution.utils import get_executing_context
 
 from ..binding.host.sampling.method import Report, Request
+from ..binding.methods.regions import Shared
+from .region_map import legend, region_maps
 from .wording import report_text
 
 EVENT = "semantic_binding.report"
@@ -30,8 +32,14 @@ class Audience:
     def show(self, report: Report, request: Request) -> None:
         if (sampler := get_executing_context()) is not None:
             server = sys.modules["server"].PromptServer.instance
-            message = {"prompt_id": sampler.prompt_id, "sampler": sampler.node_id}
-            message |= {"node": self._node, "text": report_text(report, request)}
+            shared = (fact for fact in report.facts[request] if isinstance(fact, Shared))
+            message = {
+                "prompt_id": sampler.prompt_id,
+                "sampler": sampler.node_id,
+                "node": self._node,
+                "text": report_text(report, request),
+                "regions": [{"legend": legend(f), "images": region_maps(f)} for f in shared],
+            }
             server.send_sync(EVENT, message, server.client_id)
 
 

@@ -17,3 +17,14 @@ def server():
 
     with serve("--preview-method", "latent2rgb") as running:
         yield running
+
+
+@pytest.fixture
+def shown(monkeypatch):
+    """What each node that took part in a run is told."""
+    from semantic_binding.nodes.reports import Audience
+    from semantic_binding.nodes.wording import report_text
+
+    texts = []
+    monkeypatch.setattr(Audience, "show", lambda _, *both: texts.append(report_text(*both)))
+    return texts

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 
 import browser
 import pytest
@@ -128,7 +129,7 @@ def test_a_report_reaches_its_node_through_a_stock_sampler_and_stays_true(page, 
     apply = {"type": "SemBindRBind", "links": {"model": ["load", 0]}, "at": [100, 750]}
     page.evaluate(browser.BUILD, GRAPH | {"sample": stock, "apply": apply})
     shown = """(text) => app.graph.nodes.find((n) => n.type === "SemBindRBind")
-      ?.widgets.find((w) => w.name === "sembind_display").element.value.match(text)"""
+      ?.widgets.find((w) => w.name === "sembind_display").element.lastChild.value.match(text)"""
     connect = """([from, to, name]) => {
       const [a, b] = [from, to].map((kind) => app.graph.nodes.find((n) => n.type === kind));
       a.connect(0, b, b.findInputSlot(name));
@@ -166,6 +167,28 @@ def test_a_report_reaches_its_node_through_a_stock_sampler_and_stays_true(page, 
     run("^Not used")
 
 
+def test_bind_prompt_shows_its_regions_also_inside_a_subgraph(page):
+    workflow = json.loads(demo.WORKFLOW.read_bytes())
+    page.evaluate("(workflow) => app.loadGraphData(workflow)", workflow)
+    widget(page, "SemBindPrompt", "edits", f'"{MARKUP} {next(SEEDS)}"')
+
+    def shows_regions():
+        report = page.locator(".sembind-report:visible")
+        expect(report.locator("textarea")).to_have_value(re.compile("Regions acted.*cat", re.S))
+        expect(report.locator("img[src^='data:image/png']")).to_have_count(4)
+
+    page.evaluate("app.queuePrompt(0)")
+    shows_regions()
+    page.evaluate("""async () => {
+      const node = app.graph.nodes.find((n) => n.type === "SemBindPrompt");
+      const { subgraph } = app.graph.convertToSubgraph(new Set([node]));
+      await app.queuePrompt(0);
+      app.canvas.setGraph(subgraph);
+    }""")
+    shows_regions()
+    assert page.evaluate("[window.ran, document.querySelector('img[src=x]')]") == [None, None]
+
+
 @pytest.fixture(scope="module", params=[False, True], ids=["classic", "nodes 2.0"])
 def shared_page(request, chromium, server):
     for path in TEMPLATES:
@@ -176,12 +199,14 @@ def shared_page(request, chromium, server):
         yield opened
 
 
-@pytest.mark.parametrize("path", [*TEMPLATES, demo.WORKFLOW], ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", [*TEMPLATES, *demo.WORKFLOW.parent.glob("*.json")], ids=lambda path: path.stem
+)
 def test_a_template_opens_and_passes_validation(shared_page, server, path):
     workflow, info = json.loads(path.read_bytes()), server.get("/object_info").json()
     kinds = {node["type"] for node in workflow["nodes"]}
     assert "Note" in kinds
-    assert path == demo.WORKFLOW or path.with_suffix(".jpg").exists()
+    assert path not in TEMPLATES or path.with_suffix(".jpg").exists()
     if "TextGenerate" in kinds - info.keys():
         pytest.skip("this host has no TextGenerate")
     assert kinds - {"Note"} <= info.keys()

@@ -8,15 +8,8 @@ from hosted import bound, distance, gradients, guided, inputs, latent, sites, st
 from semantic_binding.binding.host.autograd import gradient, weights
 from semantic_binding.binding.host.autograd.memory import Footprint
 from semantic_binding.binding.host.models import architecture_of
+from semantic_binding.lab.bench.timing import peak_bytes
 from tiny import FAMILIES, tiny_clip, tiny_model
-
-
-def peak_bytes(run):
-    with torch.profiler.profile(profile_memory=True) as profile:
-        run()
-    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    return int(torch.tensor(changes).cumsum(0).max())
 
 
 def footprint(model, layers=None):

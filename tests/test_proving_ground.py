@@ -1,6 +1,7 @@
 """What only a trained model can show. These are tiny models, not Stable Diffusion."""
 
 import random
+from dataclasses import replace
 
 import comfy.samplers
 import literal
@@ -18,7 +19,7 @@ from semantic_binding.binding.methods.noise import best_noise, candidate
 from semantic_binding.lab.bench import quality
 from semantic_binding.lab.bench.methods import METHODS, draw
 from semantic_binding.lab.extract import to_row
-from semantic_binding.lab.ground import judge, models, scenes
+from semantic_binding.lab.ground import characters, examples, figures, judge, models, scenes
 from semantic_binding.nodes.inspection import InspectBindings
 
 PROMPT = "a red ring left of a blue cross"
@@ -60,7 +61,7 @@ def test_the_judge_accepts_a_drawn_scene_and_no_change_to_its_caption(seed, coun
 
 
 def test_the_extractor_reads_the_benchmarks_captions():
-    for caption in (c for kind in quality.SETS for c in quality.captions(kind, 20, False)):
+    for caption in (c for kind in scenes.SETS for c in scenes.captions(kind, 20, False)):
         row = to_row(extract(str(caption)))
         assert [(colour, shape) for shape, colour in row["attributes"]] == [*caption.things]
         assert [words for _, words, _ in row["relations"]] == [*filter(None, [caption.relation])]
@@ -112,14 +113,15 @@ def test_a_run_equals_algorithm_1_on_a_model_that_predicts_the_clean_image(groun
 def test_guidance_gives_a_clear_gain(name, kind, gain):
     loaded = models.load(name)
     without, with_ = (
-        quality.measure(loaded, m, None, kind, 5, True) for m in ("plain", "balanced")
+        quality.measure(loaded, m, None, scenes.captions(kind, 5, True), True)
+        for m in ("plain", "balanced")
     )
     assert with_["right"] > without["right"] + gain
 
 
 def test_tuning_and_reported_prompts_are_apart():
-    for kind in quality.SETS:
-        assert not {*quality.captions(kind, 200, True)} & {*quality.captions(kind, 200, False)}
+    for kind in scenes.SETS:
+        assert not {*scenes.captions(kind, 200, True)} & {*scenes.captions(kind, 200, False)}
 
 
 @pytest.mark.parametrize("method", ["structure", "attend-and-excite", "syngen"])
@@ -191,3 +193,44 @@ def test_inspect_tells_a_right_picture_from_a_wrong_one(grounded):
         InspectBindings.execute(model, conditioning, latent, pictures[:1])
     with pytest.raises(BindingError, match="Encode Bindings"):
         InspectBindings.execute(model, plain(grounded[1], PROMPT), latent)
+
+
+@given(st.integers(0, 10**6), st.sampled_from(characters.SETS))
+def test_the_characters_judge_accepts_a_drawn_scene_and_no_change_to_it(seed, kind):
+    rng = random.Random(seed)
+    caption = characters.random_caption(rng, kind)
+    assert characters.Caption.parse(str(caption)) == caption
+    scene = characters.random_scene(rng, caption, shuffled=False)
+    picture = characters.draw(scene, caption.background)
+    assert figures.judge(picture, caption) == (True, False)
+    first, second, *rest = caption.characters
+    swapped = (replace(first, hat=second.hat), replace(second, hat=first.hat), *rest)
+    assert figures.judge(picture, replace(caption, characters=swapped)) == (False, False)
+    assert figures.judge(picture, replace(caption, characters=(first, *rest))) == (False, True)
+    assert not figures.judge(
+        picture, replace(caption, background=None if caption.background else "teal")
+    )[0]
+    if kind == "places" or caption.verb == "riding":
+        a, b = scene
+        traded = [replace(a, who=b.who), replace(b, who=a.who)]
+        assert not figures.judge(characters.draw(traded), caption)[0]
+
+
+def test_no_model_of_the_characters_trains_on_a_reported_prompt_or_has_settings():
+    rng = random.Random(0)
+    reported = {c for kind in characters.SETS for c in characters.captions(kind, 300, False)}
+    assert not reported & {examples.training_caption(rng) for _ in range(3000)}
+    assert not any(r.rbind_step for r in models.RECIPES.values() if r.world is characters)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("characters_unet", "same"), ("characters_mmdit", "places"), ("characters_t5", "different")],
+)
+def test_regions_give_each_character_its_clothes_in_8_steps_at_cfg_1(name, kind):
+    loaded, prompts = models.load(name), characters.captions(kind, 4, True)
+    without, with_ = (
+        quality.measure(loaded, m, None, prompts, True, steps=8, cfg=1.0)["right"]
+        for m in ("plain", "regions")
+    )
+    assert with_ > without + 0.3

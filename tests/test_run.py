@@ -18,8 +18,6 @@ from semantic_binding.binding.host.attention.taps import Tap
 from semantic_binding.binding.host.sampling.joining import conditioning_with, model_with
 from semantic_binding.binding.host.sampling.method import Method, Request
 from semantic_binding.binding.methods.inspection import inspect
-from semantic_binding.nodes import reports
-from semantic_binding.nodes.wording import report_text
 from test_structure import EDITS, PROMPT, structured
 from tiny import FAMILIES, build, tiny_clip, tiny_model
 
@@ -38,14 +36,6 @@ class Watch(Request, Method, Tap):
     def taps(self, call):
         self.seen.append([call.rows_of(cond) for cond in self.run().conds("positive", "negative")])
         return [self]
-
-
-@pytest.fixture
-def shown(monkeypatch):
-    """What each node that took part is told."""
-    texts = []
-    monkeypatch.setattr(reports.Audience, "show", lambda _, *both: texts.append(report_text(*both)))
-    return texts
 
 
 @pytest.mark.parametrize("family", FAMILIES)

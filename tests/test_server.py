@@ -11,12 +11,15 @@ import zipfile
 import aiohttp
 import pytest
 from semantic_binding.lab import demo
+from semantic_binding.lab.ground import characters
 from semantic_binding.lab.server import ROOT, ServerError, serve
 from semantic_binding.lab.workflow import load_prompt
 
+RBIND_WORKFLOW = demo.WORKFLOW.with_name("proving_ground.json")
 STOCK = "model seed steps cfg sampler_name scheduler positive negative latent_image denoise"
 # Stored workflows rely on these. New inputs are optional and go last.
 INTERFACE = {
+    "SemBindPrompt": "clip text strength edits conditioning",
     "SemBindExtract": "text extractor",
     "SemBindLLMPrompt": "text",
     "SemBindFromLLM": "text reply",
@@ -32,7 +35,7 @@ INTERFACE = {
 
 
 def demo_prompt(server, **sampler):
-    prompt = load_prompt(demo.WORKFLOW, server.get("/object_info").json())
+    prompt = load_prompt(RBIND_WORKFLOW, server.get("/object_info").json())
     prompt["EmptyLatentImage"]["inputs"]["batch_size"] = 1
     prompt["SemBindKSampler"]["inputs"] |= sampler
     return prompt
@@ -52,7 +55,7 @@ def test_each_node_keeps_its_inputs_and_has_tooltips_and_help(server, node):
 def test_the_demo(tmp_path):
     demo.main(["--out", str(tmp_path)])
     summary = json.loads((tmp_path / "summary.json").read_text())
-    assert summary["plain"] <= 0.55
+    assert summary["plain"] <= 0.4
     assert summary["guided"] >= 0.85
     assert (tmp_path / "comparison.png").stat().st_size > 5000
 
@@ -198,3 +201,19 @@ def test_the_llm_structure_settings_and_inspect_nodes_in_one_graph(server):
     assert texts["structure"] == "Mode: conjunction.\n[a green ring]\n[a white cross]"
     assert texts["SemBindKSampler"].startswith("Guided 4 of 4 steps")
     assert "cross: white" in texts["inspect"]
+
+
+def test_bind_prompt_with_a_linked_text_logs_its_report_and_follows_an_edit(server):
+    prompt = load_prompt(demo.WORKFLOW, server.get("/object_info").json())
+    del prompt["Plain picture"]
+    text = prompt["SemBindPrompt"]["inputs"]["text"]
+    prompt["text"] = {"class_type": "PrimitiveStringMultiline", "inputs": {"value": text}}
+    prompt["SemBindPrompt"]["inputs"] |= {"text": ["text", 0], "edits": "[place] cat: right"}
+    outputs = server.run(prompt)
+    assert (
+        "cat (right): a cat wearing a red hat and a blue coat"
+        in outputs["SemBindPrompt"]["text"][0]
+    )
+    assert "Bind Prompt: Regions acted" in (server.base / "server.log").read_text(encoding="utf-8")
+    placed = characters.Caption.parse(text.replace("a cat", "a cat on the right"))
+    assert sum(demo.shows(image, placed) for image in server.images(outputs["Guided picture"])) >= 3

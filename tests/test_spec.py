@@ -1,5 +1,7 @@
 """The text form, edits and the editor's actions."""
 
+from itertools import pairwise
+
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
@@ -7,6 +9,8 @@ from semantic_binding.binding.errors import BindingError
 from semantic_binding.binding.spec import Spec, apply_edits, find_words, to_text
 from semantic_binding.binding.spec.actions import act
 from semantic_binding.binding.spec.directions import direction_of
+from semantic_binding.binding.spec.grammar import _parse_line
+from semantic_binding.binding.spec.text import reference
 from semantic_binding.binding.spec.view import to_view
 from semantic_binding.binding.spec.words import WordIndex
 
@@ -180,3 +184,150 @@ def test_directions(text, direction):
     spec = apply_edits(Spec(text.replace(" > ", " ")), text)
     assert len(find_words(spec.prompt)) > 2
     assert direction_of(spec, *spec.relations) == direction
+
+
+PEOPLE = "a tall woman in a red dress left of a man with a blue hat, at dusk"
+SUBJECTS = """woman: tall
+dress: red
+man
+hat: blue
+woman > left of > man
+[subject] woman: a tall woman in a red dress
+[parts] woman: dress
+[place] woman: left
+[subject] man: a man with a blue hat
+[parts] man: hat
+[box] man: 50, 0, 100, 87.5
+[count] man: 2
+[direction] woman > left of > man: left"""
+CAST = apply_edits(Spec(PEOPLE), SUBJECTS)
+
+
+def owned(spec):
+    return {spec.text(s.noun): [*map(spec.text, sorted(s.words))] for s in spec.subjects}
+
+
+def test_subjects_are_read_and_written_unchanged():
+    assert to_text(CAST) == SUBJECTS
+    woman, man = CAST.subjects
+    assert (woman.place, man.box, man.count) == ("left", (50, 0, 100, 87.5), 2)
+
+
+@pytest.mark.parametrize("line", [*SUBJECTS.splitlines()[5:], "[subject] man"])
+def test_the_subject_lines_are_malformed_in_the_first_format(line):
+    with pytest.raises(BindingError, match="is none of"):
+        _parse_line(line)
+
+
+def test_a_phrase_that_spells_a_label_is_still_a_phrase():
+    assert to_text(apply_edits(Spec("a box in a place"), "[box]\n[ place ]")) == "[box]\n[place]"
+
+
+@pytest.mark.parametrize(
+    ("edits", "woman", "man"),
+    [
+        ("[subject] man: red", ["a tall woman in a", "dress"], ["red", "a man with a blue hat"]),
+        (
+            "- dress: red\nhat: red",
+            ["a tall woman in a", "dress"],
+            ["red", "a man with a blue hat"],
+        ),
+        ("hat: red", ["a tall woman in a", "dress"], ["a man with a blue hat"]),
+        ("- [subject] woman: red dress", ["a tall woman in a"], ["a man with a blue hat"]),
+        ("- [subject] woman: tall woman", ["a", "woman in a red dress"], ["a man with a blue hat"]),
+        ("[parts] woman: blue hat", ["a tall woman in a red dress", "blue hat"], ["a man with a"]),
+        ("- [subject] man", ["a tall woman in a red dress"], None),
+        ("- man", ["a tall woman in a red dress"], None),
+        ("[subject] woman: man", ["a tall woman in a red dress", "a man with a blue hat"], None),
+    ],
+)
+def test_edits_move_words_between_subjects(edits, woman, man):
+    spec = apply_edits(CAST, edits)
+    assert not spec.notes
+    assert (owned(spec)["woman"], owned(spec).get("man")) == (woman, man)
+
+
+@pytest.mark.parametrize(
+    ("edit", "direction"), [(": above", (-1, 0)), (": none", None), (": left", (0, -1))]
+)
+def test_a_direction_is_stored_and_editable(edit, direction):
+    spec = apply_edits(CAST, f"[direction] woman > left of > man{edit}")
+    assert direction_of(spec, *spec.relations) == direction
+    assert apply_edits(Spec(PEOPLE), to_text(spec)) == spec
+    without = apply_edits(spec, "- [direction] woman > left of > man")
+    assert direction_of(without, *without.relations) is None
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "[place] woman: north",
+        "[place] woman",
+        "[box] man: 0, 0, 50",
+        "[box] man: 60, 0, 50, 100",
+        "[box] man: nan, 0, 50, 100",
+        "[count] man: 0",
+        "[count] man: many",
+        "[parts] man",
+        "[direction] man: left",
+    ],
+)
+def test_a_malformed_subject_line_shows_its_form(line):
+    with pytest.raises(BindingError, match=rf"line 1: write it as in `\{line.split()[0]}"):
+        apply_edits(CAST, line)
+
+
+def test_a_line_about_something_that_is_no_subject_lists_the_subjects():
+    spec = apply_edits(CAST, "[place] hat: left")
+    assert spec == CAST
+    assert '"hat" is not a subject. They are: woman, man.' in spec.notes[0]
+
+
+@given(specs(), st.data())
+def test_any_subject_edits_keep_words_apart_and_round_trip(spec, data):
+    index = WordIndex(spec.prompt)
+    first = st.integers(0, len(index.keys) - 1)
+    span = st.builds(
+        lambda a, n: index.span(a, min(a + n, len(index.keys))), first, st.integers(1, 4)
+    )
+    forms = st.sampled_from(
+        ["[subject] {}: {}", "- [subject] {}: {}", "[parts] {}: {}", "{}: {}", "- {}"]
+    )
+    for form, *spans in data.draw(st.lists(st.tuples(forms, span, span), max_size=6)):
+        spec = apply_edits(spec, form.format(*(reference(index, s) for s in spans)))
+    words = sorted(span for subject in spec.subjects for span in subject.words)
+    assert not any(a.overlaps(b) for a, b in pairwise(words))
+    assert all(s.owns(part) for s in spec.subjects for part in (s.noun, *s.parts))
+    assert apply_edits(Spec(spec.prompt), to_text(spec)).subjects == spec.subjects
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda text: text.replace(":", "\uff1a").replace(",", "\uff0c").replace(">", "\uff1e"),
+        lambda text: (
+            text.replace("[", "\uff3b").replace("]", "\uff3d").replace("50", "\uff15\uff10")
+        ),
+        lambda text: text.replace("\n- ", "\n\u2013 "),
+        lambda text: "\ufeff" + text.upper().replace("\n", "\r\n"),
+    ],
+)
+def test_subject_edits_as_people_paste_them(change):
+    edits = f"{SUBJECTS}\n- dress: red\n- [place] woman\nwoman: tall, red"
+    assert apply_edits(Spec(PEOPLE), change(edits)) == apply_edits(Spec(PEOPLE), edits)
+
+
+def test_a_name_with_full_width_punctuation_keeps_its_meaning():
+    spec = apply_edits(Spec("\u732b\uff0c\u72d7 red"), "\u732b\uff0c\u72d7\n[\u732b\uff0c\u72d7]")
+    assert spec.entities == spec.phrases == {(0, 3)}
+    assert apply_edits(Spec(spec.prompt), to_text(spec)) == spec
+
+
+def test_the_text_form_of_a_repeated_prompt_grows_linearly():
+    index = WordIndex("a red cube, " * 200)
+    pairs = frozenset(zip(index.spans[2::3], index.spans[1::3], strict=True))
+    spec = Spec(index.prompt, frozenset(index.spans[2::3]), pairs)
+    assert "\ncube@[57]: red@[57]\n" in to_text(spec)
+    assert len(to_text(spec)) < 3 * len(spec.prompt)
+    assert apply_edits(Spec(spec.prompt), to_text(spec)) == spec
+    assert "not in the prompt" in apply_edits(spec, "- cube@[201]").notes[0]

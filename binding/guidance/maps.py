@@ -44,6 +44,11 @@ class Bias:
     gains: Tensor  # (B, S, I)
     words: Tensor  # (B, S, T), 0 or 1
 
+    def plus(self, other: "Bias") -> "Bias":
+        return Bias(
+            torch.cat([self.gains, other.gains], 1), torch.cat([self.words, other.words], 1)
+        )
+
     def dense(self) -> Tensor:
         """(B, 1, I, T)."""
         return (self.gains.mT @ self.words)[:, None]

@@ -93,7 +93,7 @@ class _Sequences(Tap):
 
     def change(self, attention: Attention) -> Attention:
         """Eq. 6: the mean of the outputs for the full prompt's keys and each phrase's."""
-        keys = attention.k + attention.keys_of(self._keys)[:, None]
+        keys = attention.k + attention.projected(self._keys, "to_k")[:, None]
         blends = (Blend(k, attention.v, self._weight) for k in keys)
         return replace(attention, blends=(*attention.blends, *blends))
 

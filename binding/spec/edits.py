@@ -2,19 +2,18 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import get_args
 
 from ..errors import BindingError
-from .grammar import Statement, parse
+from . import subjects
+from .grammar import Label, Statement, parse
 from .model import MAX_ENTITIES, Span, Spec, check_length
+from .subjects import SkippedError
 from .text import reference
 from .words import WordIndex
 
 MAX_EDITS = 200_000
 _SHOWN = 12
-
-
-class _SkippedError(Exception):
-    """A well-formed line that does not fit this prompt."""
 
 
 def apply_edits(spec: Spec, edits: str) -> Spec:
@@ -24,14 +23,14 @@ def apply_edits(spec: Spec, edits: str) -> Spec:
     for statement in parse(edits):
         try:
             places = _locate(spec, index, statement)
-            spec = (
-                _remove(spec, statement, places)
-                if statement.remove
-                else _add(spec, statement, places)
-            )
-        except _SkippedError as skipped:
+            if statement.kind in get_args(Label):
+                spec = subjects.apply(spec, index, statement, places)
+            else:
+                changed = (_remove if statement.remove else _add)(spec, statement, places)
+                spec = subjects.follow(spec, changed, index)
+        except SkippedError as skipped:
             notes.append(f"Skipped line {statement.line} of the edits: {skipped}")
-        if len(spec.entities) > MAX_ENTITIES:
+        if max(len(spec.entities), len(spec.subjects)) > MAX_ENTITIES:
             raise BindingError(
                 f"Line {statement.line} of the edits passes the limit of {MAX_ENTITIES} entities."
             )
@@ -45,10 +44,10 @@ def _locate(spec: Spec, index: WordIndex, statement: Statement) -> list[list[Spa
         spans = [index.span(*bounds) for bounds in wanted.occurrences(index)]
         if not spans:
             known = ", ".join(map(spec.text, sorted(spec.entities)[:_SHOWN])) or "none"
-            raise _SkippedError(f"{wanted.source} is not in the prompt. Its entities are: {known}.")
+            raise SkippedError(f"{wanted.source} is not in the prompt. Its entities are: {known}.")
         if len(spans) > 1 and not statement.remove:
             choices = " or ".join(reference(index, span) for span in spans[:2])
-            raise _SkippedError(
+            raise SkippedError(
                 f"{wanted.source} is in the prompt {len(spans)} times. Pick one, as in {choices}."
             )
         places.append(spans)
@@ -64,14 +63,14 @@ def _add(spec: Spec, statement: Statement, places: list[list[Span]]) -> Spec:
     spec, entity = _entity_at(spec, spans[0])
     if statement.kind == "attribute":
         if entity.overlaps(spans[1]):
-            raise _SkippedError(
+            raise SkippedError(
                 f'"{spec.text(spans[1])}" is part of the entity "{spec.text(entity)}". '
                 "First shorten the entity, with a line that holds only its noun."
             )
         return replace(spec, attributes=spec.attributes | {(entity, spans[1])})
     spec, other = _entity_at(spec, spans[2])
     if other == entity:
-        raise _SkippedError("a relation needs two different entities.")
+        raise SkippedError("a relation needs two different entities.")
     return replace(spec, relations=spec.relations | {(entity, spans[1], other)})
 
 
@@ -111,5 +110,5 @@ def _remove(spec: Spec, statement: Statement, places: list[list[Span]]) -> Spec:
     else:
         rest = spec.only(entity for entity in spec.entities if not named([entity]))
     if rest == spec:
-        raise _SkippedError(f"there is no such {statement.kind} to remove.")
+        raise SkippedError(f"there is no such {statement.kind} to remove.")
     return rest

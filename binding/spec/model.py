@@ -8,6 +8,7 @@ from ..errors import BindingError
 
 MAX_PROMPT = 20_000
 MAX_ENTITIES = 256
+MAX_COUNT = 9999
 
 Place = Literal["left", "right", "top", "bottom", "center"]
 Direction = tuple[int, int]  # down and right, from a relation's object to its subject

@@ -32,6 +32,7 @@ def _jobs(server: Server) -> dict[str, Callable[[str], Any]]:
             "empty": node("EmptyLatentImage", width=256, height=256, batch_size=1),
             "extract": node("SemBindExtract", text=text, extractor="builtin"),
             "encode": node("SemBindEncode", clip=["load", 1], spec=["extract", 0]),
+            "bind": node("SemBindPrompt", clip=["load", 1], text=text, strength=1.0, edits=""),
             "stock": node("CLIPTextEncode", clip=["load", 1], text=text),
             "inspect": node(
                 "SemBindInspect", model=["load", 0], conditioning=["encode", 0], latent=["empty", 0]
@@ -53,6 +54,7 @@ def _jobs(server: Server) -> dict[str, Callable[[str], Any]]:
     return {
         "extract": lambda text: run(text, "extract", 1),
         "extract, encode": lambda text: run(text, "encode", 0),
+        "bind prompt": lambda text: run(text, "bind", 0),
         "stock CLIPTextEncode": lambda text: run(text, "stock", 0),
         "extract, encode, inspect": lambda text: run(text, "inspect", 1),
         "editor click": edit,

@@ -14,8 +14,10 @@ from ...binding.guidance.step import Step
 from ...binding.guidance.terms import PAPER_TERMS
 from ...binding.host.text.conditioning import encode
 from ...binding.methods.rbind import with_rbind
+from ...binding.methods.regions import bind
 from ...binding.methods.structure import with_structure
-from ..ground.scenes import SIDE, Caption
+from ..ground.scenes import SIDE
+from ..ground.worlds import Caption
 from .baselines import AttendAndExcite, SynGen
 
 SAMPLING = {"steps": 20, "cfg": 3.0, "sampler_name": "euler", "scheduler": "normal"}
@@ -26,6 +28,7 @@ class Method:
     preset: Preset | None = None
     settings: Settings = field(default_factory=Settings)
     structure: bool = False
+    regions: bool = False  # Bind Prompt, as it comes
     # By model, the step that did best in `bench quality --tune`. Else the model's own is used.
     steps: dict[str, float] = field(default_factory=dict)
 
@@ -40,6 +43,7 @@ def _ablation(weights: tuple[int, ...]) -> tuple[str, Method]:
 
 METHODS = {
     "plain": Method(),
+    "regions": Method(regions=True),
     "balanced": Method(PRESETS["balanced"]),
     "fast": Method(PRESETS["fast"]),
     "paper": _PAPER,
@@ -66,9 +70,11 @@ def draw(
     caption: Caption,
     seed: int,
     count: int,
+    **sampling: Any,
 ) -> Tensor:
     """Pictures (count, SIDE, SIDE, 3) from -1 to 1, through the stock KSampler."""
-    positive = encode(clip, extract(str(caption)))
+    spec = extract(str(caption))
+    positive = bind(clip, spec, 1.0)[0] if method.regions else encode(clip, spec)
     if method.structure:
         model, positive, _ = with_structure(model, clip, positive, "auto", 1.0)
     if method.preset:
@@ -77,6 +83,6 @@ def draw(
     (negative,) = host_nodes.CLIPTextEncode().encode(clip, "")
     empty = {"samples": torch.zeros(count, 3, SIDE, SIDE)}
     (latent,) = host_nodes.KSampler().sample(
-        model, seed, positive=positive, negative=negative, latent_image=empty, **SAMPLING
+        model, seed, positive=positive, negative=negative, latent_image=empty, **SAMPLING | sampling
     )
     return latent["samples"].movedim(1, -1).clamp(-1, 1)

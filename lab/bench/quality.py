@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import sys
 import time
 from pathlib import Path
@@ -12,32 +13,38 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 from scipy.stats import binomtest
 
-from ..ground import models
-from ..ground.judge import find_things, is_right
-from ..ground.scenes import SIDE, captions
-from .methods import METHODS, draw
+from ...binding.guidance.presets import PRESETS
+from ..ground import models, scenes
+from ..ground.scenes import SIDE
+from ..ground.worlds import verdict, world_of
+from .methods import METHODS, SAMPLING, draw
 
-SETS = ("two", "three", "relation")
 BATCH = 15
 REPORTED, TUNING = 0, 1000  # the first seed of each
 _SHOWN = 8
+_SMALL_WORDS = {"a", "and", "wearing", "hat", "coat", "on", "the", "background"}
 
 
 def measure(
-    loaded: Any, method: str, step: float | None, kind: str, prompts: int, tuning: bool
+    loaded: Any,
+    method: str,
+    step: float | None,
+    prompts: list[Any],
+    tuning: bool = False,
+    **sampling: Any,
 ) -> dict[str, Any]:
     right, flawed, seconds = 0, 0, 0.0
     samples = []
-    for seed, caption in enumerate(captions(kind, prompts, tuning), TUNING if tuning else REPORTED):
+    for seed, caption in enumerate(prompts, TUNING if tuning else REPORTED):
         start = time.process_time()
-        pictures = draw(loaded[0], loaded[1], METHODS[method], step, caption, seed, BATCH).numpy()
+        pictures = draw(
+            loaded[0], loaded[1], METHODS[method], step, caption, seed, BATCH, **sampling
+        )
         seconds += time.process_time() - start
-        samples.append(pictures[0])
-        for picture in pictures:
-            things = find_things(picture)
-            right += is_right(picture, caption)
-            flawed += not all(things) or len(things) > len(caption.things)
-    count = prompts * BATCH
+        samples.append(pictures[0].numpy())
+        for is_right, is_malformed in (verdict(picture, caption) for picture in pictures.numpy()):
+            right, flawed = right + is_right, flawed + is_malformed
+    count = len(prompts) * BATCH
     interval = binomtest(right, count).proportion_ci(method="wilson")
     strip = np.round((np.concatenate(samples[:_SHOWN], 1) + 1) * 127.5).astype(np.uint8)
     cell = {"right": right / count, "low": interval.low, "high": interval.high}
@@ -49,9 +56,10 @@ def measure(
 
 
 def table(cells: dict[str, dict[str, Any]]) -> str:
+    sets = [*next(iter(cells.values()))]
     rows = [
-        f"| Method | {' | '.join(SETS)} | Mean | Extra or malformed | CPU ms |",
-        "|---" * 7 + "|",
+        f"| Method | {' | '.join(sets)} | Mean | Malformed | CPU ms |",
+        "|---" * (len(sets) + 4) + "|",
     ]
     for method, row in cells.items():
         shares = [
@@ -66,16 +74,17 @@ def table(cells: dict[str, dict[str, Any]]) -> str:
     return "\n".join(rows)
 
 
-def contact_sheet(name: str, cells: dict[str, dict[str, Any]], prompts: int) -> Image.Image:
+def contact_sheet(
+    name: str, cells: dict[str, dict[str, Any]], sets: dict[str, list[Any]]
+) -> Image.Image:
     """The first picture of each set's first prompts, which head the columns."""
-    left, top, width = 150, 64, _SHOWN * SIDE + 12
-    sheet = Image.new("RGB", (left + len(SETS) * width, top + len(cells) * (SIDE + 2)), "white")
+    left, top, width = 150, 96, _SHOWN * SIDE + 12
+    sheet = Image.new("RGB", (left + len(sets) * width, top + len(cells) * (SIDE + 2)), "white")
     pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(9)
     pen.multiline_text((4, 4), f"{name}\nA tiny test model,\nnot Stable Diffusion.", "black", font)
-    for column, kind in enumerate(SETS):
-        for at, caption in enumerate(captions(kind, prompts, tuning=False)[:_SHOWN]):
-            words = [word for thing in caption.things for word in thing]
-            words[2:2] = [caption.relation] if caption.relation else []
+    for column, prompts in enumerate(sets.values()):
+        for at, caption in enumerate(prompts[:_SHOWN]):
+            words = [w for w in re.findall(r"\w+", str(caption)) if w not in _SMALL_WORDS]
             place = (left + column * width + at * SIDE, 0)
             pen.multiline_text(
                 place, "\n".join(word[:6] for word in words), "black", font, spacing=1
@@ -88,10 +97,11 @@ def contact_sheet(name: str, cells: dict[str, dict[str, Any]], prompts: int) -> 
 
 
 def tune(name: str, methods: list[str], steps: list[float], prompts: int) -> None:
-    loaded = models.load(name)
+    loaded, world = models.load(name), world_of(name)
+    sets = [world.captions(kind, prompts, tuning=True) for kind in world.SETS]
     for method in methods:
         for step in steps:
-            cells = [measure(loaded, method, step, kind, prompts, True) for kind in SETS]
+            cells = [measure(loaded, method, step, captions, True) for captions in sets]
             shares = " ".join(f"{cell['right']:.2f}" for cell in cells)
             mean, flawed = (np.mean([c[key] for c in cells]) for key in ("right", "flawed"))
             print(
@@ -104,7 +114,10 @@ def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="dev.py bench quality", description=__doc__)
     parser.add_argument("--json", action="store_true", help="print the shares as JSON")
     parser.add_argument("--models", nargs="+", choices=models.RECIPES, default=[*models.RECIPES])
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=[*METHODS])
+    parser.add_argument("--methods", nargs="+", choices=METHODS, help="default: all on the shapes")
+    parser.add_argument("--sets", nargs="+", help="default: all of a model's prompt sets")
+    parser.add_argument("--steps", type=int, default=SAMPLING["steps"])
+    parser.add_argument("--cfg", type=float, default=SAMPLING["cfg"])
     parser.add_argument("--prompts", type=int, default=20, help=f"per cell; {BATCH} pictures each")
     parser.add_argument(
         "--tune",
@@ -118,28 +131,42 @@ def main(argv: list[str]) -> None:
     comfy.utils.set_progress_bar_enabled(False)
     shares: dict[str, Any] = {}
     for name in args.models:
+        world = world_of(name)
+        methods = args.methods or [
+            *(METHODS if world is scenes else ("plain", "regions", *PRESETS))
+        ]
         if args.tune:
-            tune(name, args.methods, args.tune, args.prompts)
+            tune(name, methods, args.tune, args.prompts)
             continue
+        kinds = [kind for kind in world.SETS if kind in (args.sets or world.SETS)]
+        if not kinds:
+            parser.error(f"The prompt sets of {name} are: {', '.join(world.SETS)}.")
         loaded = models.load(name)
+        sets = {kind: world.captions(kind, args.prompts, tuning=False) for kind in kinds}
         cells: dict[str, dict[str, Any]] = {}
         done: dict[Any, dict[str, Any]] = {}
-        for method in args.methods:
+        for method in methods:
             if METHODS[method].structure and models.RECIPES[name].joint:
                 continue
             print(f"{name}: {method}", file=sys.stderr)
             step, weights = METHODS[method].steps.get(name), METHODS[method].settings.weights
             cells[method] = {}
-            for kind in SETS:
+            for kind, prompts in sets.items():
                 # Where there is no relation, its loss's weight makes no difference.
-                same = (METHODS[method].preset, METHODS[method].structure, kind)
+                same = ("ablation" if weights else method, kind)
                 key = (*same, *[*weights.values()][: 3 if kind == "relation" else 2])
                 if key not in done:
-                    done[key] = measure(loaded, method, step, kind, args.prompts, False)
+                    done[key] = measure(
+                        loaded, method, step, prompts, steps=args.steps, cfg=args.cfg
+                    )
                 cells[method][kind] = done[key]
-        shares[name] = {m: {k: c["right"] for k, c in row.items()} for m, row in cells.items()}
+        shares[name] = {
+            method: {kind: cell["right"] for kind, cell in row.items()}
+            | {"malformed": float(np.mean([cell["flawed"] for cell in row.values()]))}
+            for method, row in cells.items()
+        }
         args.out.mkdir(parents=True, exist_ok=True)
-        contact_sheet(name, cells, args.prompts).save(args.out / f"quality-{name}.png")
+        contact_sheet(name, cells, sets).save(args.out / f"quality-{name}.png")
         print(f"\n{name}\n{table(cells)}", file=sys.stderr if args.json else sys.stdout, flush=True)
     if args.json:
         print(json.dumps(shares, indent=2))

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 from unittest import mock
 
+import comfy.model_management
 import comfy.samplers
 import nodes as host_nodes
 import torch
@@ -36,7 +37,7 @@ MODELS: dict[str, tuple[str, dict[str, Any], int, int, int]] = {
     "Flux.1, 2+4 blocks": ("Flux", FLUX | {"depth": 2, "depth_single_blocks": 4}, 256, 4096, 768),
 }
 
-Times = dict[str, list[float]]
+Times = defaultdict[str, list[float]]
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,22 @@ def timed(times: Times, name: str, function: Callable[..., Any]) -> Callable[...
         return result
 
     return call
+
+
+def peak_bytes(run: Callable[[], Any]) -> int:
+    """The most memory that tensors made during `run` hold at once."""
+    if comfy.model_management.get_torch_device().type == "cuda":
+        run()  # which loads the weights
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        run()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.profiler.profile(profile_memory=True) as profile:
+        run()
+    results: Any = profile.profiler
+    events = [event for event in results.kineto_results.events() if event.name() == "[memory]"]
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return int(torch.tensor(changes).cumsum(0).max())
 
 
 @torch.inference_mode()

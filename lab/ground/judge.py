@@ -42,3 +42,9 @@ def is_right(picture: NDArray[np.floating], caption: Caption) -> bool:
         and (caption.relation is None or order[0].is_placed(caption.relation, order[1]))
         for order in permutations(things)
     )
+
+
+def judge(picture: NDArray[np.floating], caption: Caption) -> tuple[bool, bool]:
+    """Whether it is right, and whether it has a malformed or an extra object."""
+    found = find_things(picture)
+    return is_right(picture, caption), not all(found) or len(found) > len(caption.things)

@@ -12,7 +12,7 @@ class ProvingGroundLoader(io.ComfyNode):
             node_id="SemBindGroundLoader",
             display_name="Load Proving-Ground Model",
             category="semantic binding/lab",
-            description="A tiny model that draws coloured shapes. Give it a 256 x 256 latent.",
+            description="A tiny model of shapes or dressed animals. Give it a 256 x 256 latent.",
             inputs=[io.Combo.Input("name", options=list(RECIPES))],
             outputs=[io.Model.Output(), io.Clip.Output(), io.Vae.Output()],
         )

@@ -61,7 +61,9 @@ RECIPES = {
     "characters_unet": Recipe(characters, joint=False, grounded=True, steps=5000),
     "characters_mmdit": Recipe(characters, joint=True, grounded=True, tokens=40, steps=5000),
     "characters_t5": Recipe(characters, joint=False, grounded=False, tokens=56, t5=True),
-    "characters_true": Recipe(characters, joint=True, grounded=True, tokens=40, true_captions=True),
+    "characters_true": Recipe(characters, joint=False, grounded=True, true_captions=True),
+    # Trained after the defaults of the regions were fixed. Never tune on it.
+    "characters_late": Recipe(characters, joint=False, grounded=False, seed=1),
 }
 
 

@@ -29,6 +29,7 @@ SHAPES = {
     "cross": (abs(_x) < 2) | (abs(_y) < 2),
     "triangle": abs(_x) <= (_y + 6.5) / 2,
 }
+SETS = ("two", "three", "relation")
 WORDS = ["a", "and", "of", "left", "right", "above", "below", *COLOURS, *SHAPES]
 
 _THING = rf"an? ({'|'.join(COLOURS)}) ({'|'.join(SHAPES)})"

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,6 +32,7 @@ class Blend(NamedTuple):
     k: Tensor
     v: Tensor
     weight: Tensor  # broadcasts to (B, I, 1)
+    is_aligned: bool = True  # with the site's own text, so that its mask, bias and patches apply
 
 
 @dataclass(frozen=True)
@@ -47,12 +48,27 @@ class Attention:
     bias: Bias | None = None
     blends: tuple[Blend, ...] = ()
 
-    def keys_of(self, text: Tensor) -> Tensor:
-        """What a cross-attention site makes of other text (B, T, C)."""
-        return split_heads(self.site.module.to_k(text.to(self.q.dtype)), self.q.shape[-1])
+    def rows(self, rows: slice) -> tuple[Tensor, Tensor, Tensor | None]:
+        """q, k and the mask of a part of the batch."""
+        mask = self.mask if self.mask is None or len(self.mask) == 1 else self.mask[rows]
+        return self.q[rows], self.k[rows], mask
 
-    def values_of(self, text: Tensor) -> Tensor:
-        return split_heads(self.site.module.to_v(text.to(self.q.dtype)), self.q.shape[-1])
+    def biased(self, bias: Bias) -> "Attention":
+        return replace(self, bias=bias if self.bias is None else self.bias.plus(bias))
+
+    def blended(self, texts: list[Tensor], weights: Tensor) -> "Attention":
+        """A cross-attention that also reads other texts (1, t, C), by weights (B, texts, I)."""
+        if not texts:
+            return self
+        joined, lengths = torch.cat(texts, 1), [text.shape[1] for text in texts]
+        k, v = (self.projected(joined, name).split(lengths, 2) for name in ("to_k", "to_v"))
+        blends = (Blend(k[i], v[i], weights[:, i, :, None], False) for i in range(len(texts)))
+        return replace(self, blends=(*self.blends, *blends))
+
+    def projected(self, text: Tensor, layer: Literal["to_k", "to_v"]) -> Tensor:
+        """The keys or values that a cross-attention site makes of other text (B, T, C)."""
+        project = getattr(self.site.module, layer)
+        return split_heads(project(text.to(self.q.dtype)), self.q.shape[-1])
 
 
 class Tap:
@@ -183,8 +199,10 @@ def _cross(
         return stock(a.q, k, v) + out - merge_heads(kernels.general(a.q, k, v, a.mask))
 
     out = base = attend(a.k, a.v)
-    for k, v, weight in a.blends:
-        out = torch.addcmul(out, attend(k, v) - base, weight.to(out))
+    for k, v, weight, is_aligned in a.blends:
+        k, v = (x.expand(len(a.q), -1, -1, -1) for x in (k, v))
+        other = attend(k, v) if is_aligned else merge_heads(kernels.general(a.q, k, v, None))
+        out = torch.addcmul(out, other - base, weight.to(out))
     return out
 
 

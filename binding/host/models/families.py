@@ -1,12 +1,23 @@
 """Defaults that are known for a family of models. docs/models.md lists them."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
+from ...errors import BindingError
+from ...guidance.regions import Gains
 from ...guidance.step import Step, StepRule
 from ..types import Patcher
+from .architecture import Architecture
 
 # A loader registers a family by putting the record's fields, as a dict, in its model's options.
 OPTION = "semantic_binding_family"
+
+
+@dataclass(frozen=True)
+class RegionDefaults:
+    layers: str = ""  # where nouns are located best
+    gains: Gains = field(default_factory=Gains)
+    source: str = ""  # who found these on real weights
 
 
 @dataclass(frozen=True)
@@ -20,6 +31,17 @@ class Family:
     window: float = 0.5
     paper_layers: str | None = None  # where the `paper` preset reads other layers
     pads_left: bool = False  # the model puts padding in front of the conditioning
+    regions: RegionDefaults = field(default_factory=RegionDefaults)
+    regions_by_sites: Mapping[int, RegionDefaults] = field(default_factory=dict)  # for variants
+
+    def regions_for(self, architecture: Architecture) -> RegionDefaults:
+        """A slimmer member of the family, which lacks its layers, gets its architecture's."""
+        defaults = self.regions_by_sites.get(len(architecture.sites), self.regions)
+        try:
+            architecture.choose(defaults.layers)
+        except BindingError:
+            return replace(defaults, layers=architecture.default_layers)
+        return defaults
 
     @property
     def default_step(self) -> Step:
@@ -28,18 +50,56 @@ class Family:
 
 _EARLY_MIDDLE = "21-54%"  # blocks 5 to 12 of 24
 
+_FREEFUSE = "FreeFuse (yaoliliu/FreeFuse)"
+_FLUX = Family("Flux.1", "all", window=0.25)
+_DEEP = Family("", _EARLY_MIDDLE, window=0.25)
+
 # By the host's model configuration class, or one that it derives from.
 FAMILIES = {
-    "SD15": Family("SD1.5", None, 6.0, "gradient"),
+    "SD15": Family("SD1.5", None, 6.0, "gradient"),  # its default layers are the 16 x 16 maps
     "SD20": Family("SD2"),
-    "SDXL": Family("SDXL", "output.0-1", window=0.3),
-    "SD3": Family("SD3", _EARLY_MIDDLE, 8.0, "gradient", paper_layers="all"),
-    "Flux": Family("Flux.1", "all", window=0.25),
-    "Flux2": Family("Flux.2", "all", window=0.25, pads_left=True),
-    "Chroma": Family("Chroma", "all", window=0.25),
-    "ZImage": Family("Z-Image", _EARLY_MIDDLE, window=0.25),
-    "QwenImage": Family("Qwen-Image", _EARLY_MIDDLE, window=0.25),
-    "Krea2": Family("Krea 2", _EARLY_MIDDLE, window=0.25),
+    "SDXL": Family(
+        "SDXL",
+        "output.0-1",
+        window=0.3,
+        regions=RegionDefaults("output.0.3", Gains(7, 5, cfg=7), _FREEFUSE),
+    ),
+    "SD3": Family(
+        "SD3",
+        _EARLY_MIDDLE,
+        8.0,
+        "gradient",
+        paper_layers="all",
+        regions=RegionDefaults("block.8-11", source="EnMMDiT; Seg4Diff finds block 9"),
+    ),
+    "Flux": replace(
+        _FLUX,
+        regions=RegionDefaults("block.15-18", Gains(1, 5), f"ConceptAttention and {_FREEFUSE}"),
+    ),
+    "Flux2": replace(
+        _FLUX,
+        name="Flux.2",
+        pads_left=True,
+        regions=RegionDefaults("block.5-7", source="ConceptAttention"),
+        regions_by_sites={  # Klein 4B and 9B
+            25: RegionDefaults("single.6", Gains(1, 3), _FREEFUSE),
+            32: RegionDefaults("single.3", Gains(1, 3), _FREEFUSE),
+        },
+    ),
+    "Chroma": replace(_FLUX, name="Chroma"),
+    "ZImage": replace(
+        _DEEP, name="Z-Image", regions=RegionDefaults("block.18", Gains(2, 4), _FREEFUSE)
+    ),
+    "QwenImage": replace(
+        _DEEP,
+        name="Qwen-Image",
+        regions=RegionDefaults("block.30", Gains(1, 5), "the fork melkeades/FreeFuse"),
+    ),
+    "Krea2": replace(
+        _DEEP,
+        name="Krea 2",
+        regions=RegionDefaults("block.10", Gains(2, 4), "the fork Chroma01/FreeFuse"),
+    ),
 }
 
 

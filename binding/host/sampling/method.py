@@ -46,6 +46,10 @@ class Request:
     order: ClassVar[int]  # a run starts its methods, and applies their taps, from the lowest
     listener: Listener | None = field(default=None, kw_only=True)  # gets each finished run's report
 
+    def __deepcopy__(self, _: object) -> "Request":
+        """A copy of a conditioning still carries its node's request."""
+        return self
+
     def memory(self, run: "Run", shape: torch.Size) -> int:
         """Bytes that the host should keep free, before the model is loaded."""
         return 0

@@ -13,6 +13,7 @@ from comfy.patcher_extension import (
     add_wrapper_with_key,
     copy_nested_dicts,
 )
+from comfy.samplers import Sampler
 from torch import Tensor
 
 from ..attention.calls import ModelCall
@@ -62,6 +63,10 @@ class Run:
         """The model's noise schedule."""
         return self.guider.inner_model.model_sampling
 
+    @property
+    def cfg(self) -> float:
+        return float(getattr(self.guider, "cfg1", self.guider.cfg))  # DualCFGGuider has two
+
     def conds(self, *names: str) -> list[Cond]:
         """Those of some of the guider's lists, or of all."""
         return [
@@ -101,7 +106,7 @@ class Run:
     ) -> Any:
         sampler = executor.class_obj
         self.sigmas, self.noise, self.latent, self.mask = sigmas, noise, latent, mask
-        self.options, self.is_full = extra["model_options"], sampler.max_denoise(guider, sigmas)
+        self.options, self.is_full = extra["model_options"], Sampler().max_denoise(guider, sigmas)
         self._tell_copies_apart()
         self._methods = [method for request in self.report.facts for method in request.start(self)]
         if movers := [method for method in self._methods if method.moves]:

@@ -1,6 +1,6 @@
 """Bindings inside a conditioning: storing them, and checking that they still hold."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from ...errors import BindingError
 from ...guidance.targets import Targets
 from ...spec import Spec
 from ..types import Clip, Cond, Conditioning
-from .tokens import Chunks, locate_prompt, locate_targets
+from .tokens import Chunks, Encoded, locate_prompt, locate_targets, tokenize
 
 KEY = "semantic_bindings"
 NO_BINDINGS = (
@@ -33,6 +33,7 @@ class Bindings:
     notes: tuple[str, ...]
     encoded: Tensor
     offset: int = 0
+    is_chunked: bool = False  # BREAK starts a new CLIP chunk
     # By kind of request: the last one made for this prompt, and what it has prepared.
     prepared: Mapping[type, tuple[object, Any]] = field(default_factory=dict)
 
@@ -56,20 +57,27 @@ def encode_tokens(clip: Clip, tokens: dict[str, Chunks]) -> Conditioning:
     return clip.encode_from_tokens_scheduled(pairs)
 
 
-def encode(clip: Clip, spec: Spec, annotate: Conditioning | None = None) -> Conditioning:
+def encode(
+    clip: Clip,
+    spec: Spec,
+    annotate: Conditioning | None = None,
+    is_chunked: bool = False,
+    prepare: Callable[[Bindings, list[Encoded]], Bindings] = lambda bindings, _: bindings,
+) -> Conditioning:
     """CLIP Text Encode's result with bindings, or `annotate` with bindings where the text lies."""
-    tokens = clip.tokenize(spec.prompt, return_word_ids=True)
+    text, tokens = tokenize(clip, spec.prompt, is_chunked)
     encoded = encode_tokens(clip, tokens)
-    encoders = locate_prompt(clip, spec.prompt, tokens, encoded[0][0].shape[1])
+    encoders = locate_prompt(clip, text, tokens, encoded[0][0].shape[1])
     targets, notes = locate_targets(encoders, spec)
+    bindings = prepare(Bindings(spec, targets, notes, encoded[0][0], 0, is_chunked), encoders)
     if annotate is None:
-        return [[t, {**extra, KEY: (Bindings(spec, targets, notes, t),)}] for t, extra in encoded]
+        return [[t, extra | {KEY: (replace(bindings, encoded=t),)}] for t, extra in encoded]
     out, matched = [], False
     for tensor, extra in annotate:
         found = {b.offset: b for b in extra.get(KEY, ()) if b.holds_for(tensor)}
         offsets = [(at, own.shape[1]) for own, _ in encoded for at in find_encoding(own, tensor)]
         for at, length in offsets:
-            found[at] = Bindings(spec, targets, notes, tensor[:, at : at + length], at)
+            found[at] = replace(bindings, encoded=tensor[:, at : at + length], offset=at)
         out.append([tensor, extra | {KEY: tuple(found.values())} if offsets else extra])
         matched |= bool(offsets)
     if not matched:
@@ -105,6 +113,15 @@ def live_bindings(tensor: Tensor, marked: tuple[Bindings, ...]) -> list[Bindings
             "ConditioningConcat instead."
         )
     return live
+
+
+def area_of(cond: Cond, latent: Tensor) -> tuple[int, int]:
+    """The height and width of the part of a latent that a cond applies to."""
+    height, width = latent.shape[-2:]
+    if area := cond.get("area"):
+        (rows, columns), (top, left) = area[: len(area) // 2][-2:], area[-2:]
+        return min(rows, height - top), min(columns, width - left)
+    return height, width
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,14 @@ from ...errors import BindingError
 from ...spec import Span
 from ..types import Clip
 from .conditioning import Bindings, encode_tokens, find_encoding
-from .tokens import Encoded, Entry, locate_prompt
+from .tokens import Encoded, Entry, locate_prompt, tokenize
 
 
 def encode_phrases(clip: Clip, bindings: Bindings, phrases: list[Span]) -> tuple[Tensor, Tensor]:
     """Per phrase, how it changes the prompt's sequence, and where it is written: (k, T, C)."""
     spec, full = bindings.spec, bindings.encoded[:1].float()
-    tokens = clip.tokenize(spec.prompt, return_word_ids=True)
-    encoders = locate_prompt(clip, spec.prompt, tokens, full.shape[1])
+    text, tokens = tokenize(clip, spec.prompt, bindings.is_chunked)
+    encoders = locate_prompt(clip, text, tokens, full.shape[1])
     size = encoders[0].tokenizer.max_length
     # Each phrase is one more chunk after the prompt's own, so all are encoded in one batch.
     chunks = {e.key: tokens[e.key][: full.shape[1] // size] for e in encoders}

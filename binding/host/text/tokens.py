@@ -1,5 +1,6 @@
 """From a spec's character spans to positions in the conditioning."""
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,7 @@ from .alignment import align, align_in_template, byte_text, t5_text
 _CLIPS = {"l": "clip_l", "g": "clip_g", "h": "clip_h"}
 _T5 = "t5xxl"
 _LLMS = ("qwen3_4b", "qwen3_8b", "qwen3vl_4b", "qwen25_7b", "mistral3_24b")
+BREAK = re.compile(r"(?<![^\W_])BREAK(?![^\W_])")
 
 Entry = tuple[Any, float, int]  # token or embedding vector, weight, word id
 Chunks = list[list[Entry]]
@@ -35,6 +37,20 @@ class Encoded:
 
     def within(self, span: Span) -> set[int]:
         return {position for at in range(*span) for position in self.positions.get(at, ())}
+
+
+def tokenize(clip: Clip, prompt: str, is_chunked: bool = False) -> tuple[str, dict[str, Chunks]]:
+    """The text that the tokens spell, as long as the prompt, and the tokens.
+
+    With `is_chunked`, a model that reads CLIP's chunks gets a new one for each BREAK.
+    """
+    tokens = clip.tokenize(prompt, return_word_ids=True)
+    if not is_chunked or not tokens.keys() <= _CLIPS.keys():
+        return prompt, tokens
+    blocks = filter(str.strip, BREAK.split(prompt))
+    each = [clip.tokenize(block, return_word_ids=True) for block in blocks]
+    joined = {key: [chunk for found in each for chunk in found[key]] for key in tokens}
+    return BREAK.sub(lambda match: " " * len(match[0]), prompt), joined
 
 
 def locate_targets(encoders: list[Encoded], spec: Spec) -> tuple[Targets, tuple[str, ...]]:

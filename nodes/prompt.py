@@ -1,0 +1,72 @@
+"""Bind Prompt: Extract, Edit and Encode in one node, with regions."""
+
+from comfy_api.latest import io, ui
+
+from ..binding.extract import extract
+from ..binding.host.types import Clip, Conditioning
+from ..binding.methods.regions import NoRegions, bind
+from ..binding.spec import apply_edits
+from .reports import OWN_RESULT, Audience, awaiting
+from .sockets import CATEGORY, SpecType, prompt_input
+from .wording import facts_text, reading_text
+
+
+class BindPrompt(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="SemBindPrompt",
+            display_name="Bind Prompt",
+            category=CATEGORY,
+            description="Use it in place of the positive CLIP Text Encode. Each character's words "
+            "then count in that character's own region of the picture.",
+            inputs=[
+                io.Clip.Input("clip", tooltip="The model's text encoder."),
+                prompt_input(),
+                io.Float.Input(
+                    "strength",
+                    default=1.0,
+                    min=0.0,
+                    max=2.0,
+                    step=0.05,
+                    tooltip="How firmly each subject's words keep to its region. Lower it if "
+                    "pictures turn stiff. At 0 this node is CLIP Text Encode.",
+                ),
+                io.String.Input(
+                    "edits",
+                    multiline=True,
+                    dynamic_prompts=False,
+                    default="",
+                    placeholder="Corrections, if the prompt is misread:\n"
+                    "[subject] woman: red dress\n[place] woman: left",
+                    tooltip="One correction a line. Leave it empty if the reading is right.",
+                ),
+                io.Conditioning.Input(
+                    "conditioning",
+                    optional=True,
+                    tooltip="Only if another node must encode the text: its result.",
+                ),
+            ],
+            outputs=[
+                io.Conditioning.Output(tooltip="Use it as the sampler's positive."),
+                SpecType.Output(display_name="spec", tooltip="The prompt as it was read."),
+            ],
+            hidden=OWN_RESULT,
+        )
+
+    @classmethod
+    def execute(
+        cls,
+        clip: Clip,
+        text: str,
+        strength: float = 1.0,
+        edits: str = "",
+        conditioning: Conditioning | None = None,
+    ) -> io.NodeOutput:
+        spec = apply_edits(extract(text), edits)
+        encoded, facts = bind(clip, spec, strength, conditioning, Audience())
+        shown = "\n".join(filter(None, [facts_text(facts), reading_text(spec)]))
+        is_stock = any(isinstance(fact, NoRegions) for fact in facts)
+        return io.NodeOutput(
+            encoded, spec, ui=ui.PreviewText(shown) if is_stock else awaiting(shown)
+        )

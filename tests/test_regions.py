@@ -1,0 +1,495 @@
+"""Bind Prompt on every family's tiny model, against a literal version with a dense mask."""
+
+import comfy.cldm.cldm
+import comfy.controlnet
+import comfy.ldm.modules.attention as host
+import comfy.model_management
+import comfy.ops
+import comfy.samplers
+import node_helpers
+import nodes
+import pytest
+import torch
+from comfy_extras.nodes_pag import PerturbedAttentionGuidance
+from hosted import distance, guided, inputs, latent, plain, stock
+from semantic_binding.binding.host.models import architecture_of
+from semantic_binding.binding.host.models.families import FAMILIES as RECORDS
+from semantic_binding.binding.host.models.families import family_of
+from semantic_binding.binding.host.text.conditioning import KEY
+from semantic_binding.binding.methods import regions
+from semantic_binding.binding.spec import Spec, apply_edits
+from semantic_binding.lab import random_models
+from semantic_binding.lab.bench.timing import peak_bytes
+from semantic_binding.nodes import reports
+from semantic_binding.nodes.prompt import BindPrompt
+from test_sampling import state
+from test_structure import structured, with_adapter
+from tiny import FAMILIES, TINY, UNETS, build, tiny_clip, tiny_model
+
+PROMPT = "a red cube and a fluffy crimson ball, at dusk"
+SUBJECTS = "[subject] cube: a red cube\n[subject] ball: a fluffy crimson ball"
+BOXES = f"{SUBJECTS}\n[box] cube: 0, 0, 50, 100\n[box] ball: 50, 0, 100, 100"
+
+
+@torch.inference_mode()
+def bind(family, edits=SUBJECTS, strength=1.0, prompt=PROMPT, annotate=None):
+    spec = apply_edits(Spec(prompt), edits)
+    assert not spec.notes
+    return regions.bind(tiny_clip(family), spec, strength, annotate, reports.Audience())[0]
+
+
+def both(family="SD15", **changes):
+    """The inputs with Bind Prompt, and with CLIP Text Encode."""
+    arguments = inputs(family, **changes)
+    return arguments | {"positive": bind(family)}, arguments | {
+        "positive": plain(tiny_clip(family), PROMPT)
+    }
+
+
+def dense(family, model, conditioning, size, shares_seen, cfg):
+    """A model whose every attention is a full softmax, with the bias written out cell by cell."""
+    ((tensor, extra),) = conditioning
+    (bindings,) = extra[KEY]
+    ((_, prepared),) = bindings.prepared.values()
+    gains, length = family_of(model).regions_for(architecture_of(model)).gains, tensor.shape[1]
+    patch = 1 if family in ("Flux2", "Klein") else 2
+    tokens = 512 if patch == 1 else length
+    start = -(-tokens // 32) * 32 if family == "ZImage" else tokens
+    layers = iter(site.module for site in architecture_of(model).sites)
+
+    def attend(_, q, k, v, heads, mask=None, *, transformer_options, skip_reshape=False, **more):
+        def split(x):
+            return x.float().reshape(*x.shape[:2], heads, -1).transpose(1, 2)
+
+        dtype, (q, k, v) = q.dtype, (x.float() if skip_reshape else split(x) for x in (q, k, v))
+        logits = q @ k.mT / q.shape[-1] ** 0.5
+        if mask is not None:
+            logits += mask[:, None] if mask.ndim == 3 else mask
+        if family in UNETS:
+            cells, first = q.shape[2], 0
+            is_site = k.shape[2] == length
+        else:
+            cells, first = -(-size[0] // patch) * -(-size[1] // patch), start
+            is_site = k.shape[2] >= start + cells
+        shares = shares_seen.pop(0).flatten(2) if is_site else []
+        rows = slice(-2, None)  # the host puts the positive last
+        for number, member in enumerate(prepared.cast.members if is_site else ()):
+            share = shares[:, number, None]
+            bias = torch.where(share > 0.5, gains.own, gains.rival) * (2 * share - 1)
+            for position in member.words:
+                word = position + tokens - length
+                logits[rows, :, first : first + cells, word] += bias
+                if family not in UNETS:
+                    logits[rows, :, word, first : first + cells] += bias
+        out = base = logits.softmax(-1) @ v
+        if is_site and family in UNETS:
+            layer, replacing, out = next(layers), 0.55 * (1 - 1 / cfg), base.clone()
+            for number, text in enumerate(prepared.apart):
+                keys, values = (split(to(text.to(dtype))) for to in (layer.to_k, layer.to_v))
+                own = (q @ keys.mT / q.shape[-1] ** 0.5).softmax(-1) @ values
+                lead = shares[:, number, None, :, None] - 0.5
+                weight = replacing * 2 * lead.relu() + (0.6 - replacing) * lead
+                out[rows] += weight * (own - base)[rows]
+        return out.transpose(1, 2).flatten(2).to(dtype)
+
+    patched = model.clone()
+    patched.model_options["transformer_options"]["optimized_attention_override"] = attend
+    return patched
+
+
+def assert_literal(monkeypatch, family, model=None, more=None, tolerance=2e-5, size=(13, 19)):
+    model, seen, change = model or tiny_model(family), [], regions._Sharing.change
+
+    def recording(tap, attention):
+        changed = change(tap, attention)
+        seen.append(regions.resized(tap._part.state.shares, attention.layout.grid))
+        return changed
+
+    monkeypatch.setattr(regions._Sharing, "change", recording)
+    conditioning = bind(family)
+    positive, negative, unbound = (
+        node_helpers.conditioning_set_values(c, more or {})
+        for c in (
+            conditioning,
+            *(plain(tiny_clip(family), p) for p in (PROMPT.replace("red", "a"), PROMPT)),
+        )
+    )
+    cfg = 3.0 if negative[0][0].shape == positive[0][0].shape else 1.0  # one batch either way
+    arguments = inputs(family, size, batch=2, steps=1, model=model, negative=negative, cfg=cfg)
+    actual = stock(arguments | {"positive": positive})
+    assert len(seen) == len(architecture_of(model).sites)
+    literal = dense(family, model, conditioning, size, seen, cfg)
+    expected = stock(arguments | {"positive": unbound, "model": literal})
+    assert not seen
+    effect = distance(stock(arguments | {"positive": unbound}), expected)
+    assert distance(actual, expected) < min(tolerance, effect / 5)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_equals_a_dense_mask_at_an_odd_size_in_a_batch(family, monkeypatch):
+    """Z-Image and Krea 2 have grouped queries."""
+    assert_literal(monkeypatch, family)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_equals_a_dense_mask_in_fp16(family, monkeypatch):
+    with torch.inference_mode():
+        half = build(family, dtype=torch.float16)
+    assert_literal(monkeypatch, family, half, tolerance=5e-3, size=(7, 9))
+
+
+@pytest.mark.parametrize("family", ["Flux", "Flux2", "Klein", "QwenImage", "Krea2"])
+def test_equals_a_dense_mask_with_reference_images(family, monkeypatch):
+    references = [latent(tiny_model(family), size=(6, 10), seed=3)]
+    assert_literal(monkeypatch, family, more={"reference_latents": references})
+
+
+def test_equals_a_dense_mask_beside_the_hosts_own_mask(monkeypatch):
+    length = plain(tiny_clip("Flux"), PROMPT)[0][0].shape[1] + 7 * 10
+    mask = torch.randn(1, length, length, generator=torch.manual_seed(0))
+    assert_literal(
+        monkeypatch, "Flux", more={"attention_mask": mask, "attention_mask_img_shape": (7, 10)}
+    )
+
+
+@pytest.mark.parametrize("family", ["SD15", "SD3"])
+@pytest.mark.parametrize("name", ["basic", "split", "sub_quad", "narrow kernel", "narrow override"])
+def test_any_attention_back_end_gives_the_same_picture(family, name, monkeypatch):
+    def narrow(q, k, v, heads, mask=None, **more):
+        """As the quantised kernels: no mask, and only the usual head widths."""
+        assert mask is None
+        if more.get("skip_reshape"):
+            raise ValueError("unsupported head width")
+        return host.attention_pytorch(q, k, v, heads, **more)
+
+    arguments, _ = both(family, steps=2)
+    expected = stock(arguments)
+    if name == "narrow override":
+        arguments["model"] = arguments["model"].clone()
+        options = arguments["model"].model_options["transformer_options"]
+        options["optimized_attention_override"] = lambda _, *a, **k: narrow(*a, **k)
+    else:
+        backend = getattr(host, f"attention_{name}", None) or host.wrap_attn(narrow)
+        for module in (host, comfy.ldm.modules.diffusionmodules.mmdit):
+            monkeypatch.setattr(module, "optimized_attention", backend)
+    assert distance(stock(arguments), expected) < 1e-4
+
+
+def test_grouped_queries_that_reach_the_attention_call():
+    def fewer_keys(keep):
+        with torch.inference_mode():
+            model = build("SD15")
+        for site in architecture_of(model).sites:
+            layer = site.module
+
+            def forward(x, context, transformer_options, layer=layer, **_):
+                q, k, v = (
+                    t.unflatten(-1, (8, -1)).transpose(1, 2)
+                    for t in (layer.to_q(x), layer.to_k(context), layer.to_v(context))
+                )
+                k, v = (t[:, ::4].repeat_interleave(keep // 2, 1) for t in (k, v))
+                options = {"transformer_options": transformer_options, "skip_reshape": True}
+                return layer.to_out(host.optimized_attention(q, k, v, 8, **options))
+
+            name = next(n for n, m in model.model.named_modules() if m is layer)
+            model.add_object_patch(f"{name}.forward", forward)
+        return stock(both(steps=1, model=model)[0])
+
+    assert distance(fewer_keys(2), fewer_keys(8)) < 1e-5
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_batch_equals_single_pictures(family):
+    arguments, _ = both(family, steps=2, batch=3)
+    second = {"samples": torch.zeros(1, 4, 16, 16), "batch_index": [1]}
+    in_batch = arguments["latent_image"] | {"batch_index": [0, 1, 2]}
+    together = stock(arguments | {"latent_image": in_batch})
+    assert distance(stock(arguments | {"latent_image": second}), together[1:2]) < 1e-4
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.inference_mode()
+def test_nothing_to_do_is_clip_text_encode(family):
+    clip = tiny_clip(family)
+    for text, strength, why in [
+        ("a red cube", 1.0, "one subject"),
+        ("masterpiece", 1.0, "no subject"),
+        ("a red cube BREAK a blue ball", 0.0, "strength is 0"),
+    ]:
+        out = BindPrompt.execute(clip, text, strength, "")
+        assert why in out.ui.as_dict()["text"][0]
+        assert "hooks" not in dict(out.args[0][0][1])
+        arguments = inputs(family, steps=1, size=(8, 8), positive=plain(clip, text))
+        assert torch.equal(stock(arguments | {"positive": out.args[0]}), stock(arguments))
+
+
+@pytest.mark.parametrize("family", ["SD15", "Flux"])
+def test_a_small_strength_makes_a_small_change(family):
+    arguments, without = both(family, steps=2)
+    small, whole = (
+        distance(stock(arguments | {"positive": bind(family, strength=s)}), stock(without))
+        for s in (0.02, 1.0)
+    )
+    assert 0 < small < 0.1 * whole
+
+
+@pytest.mark.parametrize("family", ["SD15", "SD3.5", "Flux"])
+def test_a_cancelled_run_leaves_nothing_behind(family):
+    arguments, without = both(family, steps=2)
+    expected, bound, before = stock(without), stock(arguments), state(arguments["model"])
+
+    def cancel(*_):
+        raise comfy.model_management.InterruptProcessingException
+
+    with (
+        architecture_of(arguments["model"]).sites[1].module.register_forward_hook(cancel),
+        pytest.raises(comfy.model_management.InterruptProcessingException),
+    ):
+        stock(arguments)
+    assert state(arguments["model"]) == before
+    assert torch.equal(stock(without), expected)
+    assert torch.equal(stock(arguments), bound)
+
+
+@pytest.mark.parametrize("name", comfy.samplers.KSampler.SAMPLERS)
+def test_every_sampler(name, shown):
+    arguments, _ = both("SD3", size=(4, 4), steps=3, cfg=1.0, sampler_name=name)
+    if name == "dpm_adaptive":  # which takes hundreds of steps on a random model
+        arguments["model"] = arguments["model"].clone()
+        arguments["model"].set_model_sampler_post_cfg_function(lambda given: 0 * given["denoised"])
+    stock(arguments)
+    assert shown[0].startswith("Regions acted")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_second_pass_is_stock(family, shown):
+    picture = {"samples": latent(tiny_model(family), size=(8, 8))}
+    arguments, without = both(family, latent_image=picture, denoise=0.6)
+    assert torch.equal(stock(arguments), stock(without))
+    assert "denoise 0.6 or less" in shown[0]
+
+
+@pytest.mark.parametrize("family", ["SD15", "Flux2"])
+@pytest.mark.parametrize("scheduler", comfy.samplers.KSampler.SCHEDULERS)
+def test_denoise_is_recognised_on_every_schedule(family, scheduler, shown):
+    model = tiny_model(family).clone()
+    model.set_model_unet_function_wrapper(lambda _, call: call["input"])
+    arguments, _ = both(family, model=model, scheduler=scheduler, cfg=1.0)
+    arguments["latent_image"] = {"samples": latent(model, size=(4, 4))}
+    cases = [(4, 0.6), (8, 0.6), (20, 0.6), (20, 0.45), (8, 0.1)]
+    # On a flow model, these schedules leave little noise at any denoise below 1.
+    is_steep = family == "Flux2" and scheduler in ("karras", "exponential", "kl_optimal")
+    for steps, denoise in cases + [(20, 0.7)] * (not is_steep):
+        stock(arguments | {"steps": steps, "denoise": denoise})
+        assert ("denoise 0.6 or less" in shown.pop()) == (denoise <= 0.6), (steps, denoise)
+
+
+@pytest.mark.parametrize("how", ["img2img", "inpainting"])
+def test_no_prior_is_imposed_on_a_picture(how):
+    picture = {"samples": latent(tiny_model("SD15"))}
+    picture |= {"noise_mask": torch.ones(1, 1, 16, 16)} if how == "inpainting" else {}
+    arguments = inputs(latent_image=picture, denoise=0.8 if how == "img2img" else 1.0)
+    placed, boxed, free = (
+        bind("SD15", edits) for edits in (f"{SUBJECTS}\n[place] cube: right", BOXES, SUBJECTS)
+    )
+    for positive in (placed, boxed):
+        assert torch.equal(*(stock(arguments | {"positive": p}) for p in (positive, free)))
+        assert not torch.equal(*(stock(inputs(positive=p)) for p in (positive, free)))
+
+
+@pytest.mark.parametrize("family", ["SD15", "Flux"])
+@pytest.mark.parametrize("at", [1, 3, 6])
+@torch.inference_mode()
+def test_a_run_in_two_parts_gives_the_whole_runs_picture(family, at):
+    a, without = both(family, steps=8, size=(8, 8))
+    shared, node = (
+        (8, 3.0, "euler", "normal", a["positive"], a["negative"]),
+        nodes.KSamplerAdvanced(),
+    )
+    (half,) = node.sample(a["model"], "enable", 1, *shared, a["latent_image"], 0, at, "enable")
+    (whole,) = node.sample(a["model"], "disable", 1, *shared, half, at, 8, "disable")
+    assert distance(whole["samples"], stock(a)) < 1e-3 * distance(stock(without), stock(a)) + 1e-5
+
+
+@torch.inference_mode()
+def test_it_works_behind_the_stock_conditioning_nodes(shown):
+    arguments, without = both(steps=2)
+    positive, expected, forest = (
+        arguments["positive"],
+        stock(arguments),
+        plain(tiny_clip("SD15"), "a forest"),
+    )
+    (zeroed,), (zeroed_plain,) = (
+        nodes.ConditioningZeroOut().zero_out(a["positive"]) for a in (arguments, without)
+    )
+    assert torch.equal(*(stock(arguments | {"negative": n}) for n in (zeroed, zeroed_plain)))
+    assert torch.equal(
+        stock(arguments | {"positive": positive + positive}),
+        stock(arguments | {"positive": positive + bind("SD15")}),
+    )
+    assert distance(stock(arguments | {"positive": positive + positive}), expected) < 1e-4
+
+    def in_area(conditioning):
+        area = nodes.ConditioningSetArea().append(conditioning, 72, 128, 64, 0, 1.0)[0]
+        return stock(arguments | {"positive": forest + area, "steps": 1})
+
+    change = (in_area(positive) - in_area(without["positive"])).abs()
+    assert change[..., :8].max() < 1e-3 * change[..., 8:].max()
+
+    config = TINY["SD15"][1] | {"num_heads": 8, "hint_channels": 3, "dtype": torch.float32}
+    config.pop("out_channels")
+    network = random_models.randomise(
+        comfy.cldm.cldm.ControlNet(**config, operations=comfy.ops.manual_cast)
+    )
+    control = comfy.controlnet.ControlNet(network, load_device=torch.device("cpu"))
+
+    def controlled(given):
+        pair = nodes.ControlNetApplyAdvanced().apply_controlnet(
+            given["positive"], given["negative"], control, torch.ones(1, 128, 128, 3), 1.0, 0.0, 1.0
+        )
+        return stock(given | dict(zip(("positive", "negative"), pair, strict=True)))
+
+    assert distance(controlled(arguments), controlled(without)) > 0.01
+    assert distance(controlled(arguments), expected) > 0.01
+    assert all(text.startswith("Regions acted") for text in shown)
+
+
+def test_flux_guidance_and_another_encoders_conditioning(shown):
+    arguments, without = both("Flux", steps=1)
+    first = node_helpers.conditioning_set_values(arguments["positive"], {"guidance": 2.0})
+    other = node_helpers.conditioning_set_values(without["positive"], {"guidance": 2.0})
+    samples = stock(arguments | {"positive": first})
+    assert torch.equal(samples, stock(arguments | {"positive": bind("Flux", annotate=other)}))
+    assert not torch.equal(samples, stock(arguments | {"positive": other}))
+
+
+@pytest.mark.parametrize(
+    ("how", "cause"),
+    [
+        ("averaged", "ConditioningAverage"),
+        ("negative", "only as its negative"),
+        ("late", "time range"),
+        ("merged tokens", "changes the model's tokens"),
+    ],
+)
+def test_when_it_cannot_act_the_picture_is_stock_and_the_node_says_why(how, cause, shown):
+    def changed(given):
+        positive, model = given["positive"], given["model"].clone()
+        if how == "averaged":
+            return given | {
+                "positive": nodes.ConditioningAverage().addWeighted(
+                    positive, given["negative"], 0.5
+                )[0]
+            }
+        if how == "negative":
+            return given | {"positive": given["negative"], "negative": positive}
+        if how == "late":
+            late = nodes.ConditioningSetTimestepRange().set_range(positive, 0.7, 1.0)[0]
+            return given | {"positive": given["negative"] + late}
+        model.set_model_attn2_patch(lambda x, k, v, _: (x, k[:, :50], v[:, :50]))
+        return given | {"model": model}
+
+    arguments, without = map(changed, both())
+    assert torch.equal(stock(arguments), stock(without))
+    assert shown[0].startswith("No regions")
+    assert cause in shown[0]
+
+
+def test_a_replaced_attention_keeps_both_its_own_effect_and_the_regions():
+    arguments, _ = both(steps=1)
+    added, idle = with_adapter(arguments["model"]), with_adapter(arguments["model"])
+    for adapter in idle.model_options["transformer_options"]["patches_replace"]["attn2"].values():
+        adapter.extras.clear()
+    assert distance(stock(arguments | {"model": idle}), stock(arguments)) < 1e-5
+    assert distance(stock(arguments | {"model": added}), stock(arguments)) > 0.01
+
+
+def test_a_disturbed_extra_pass_does_not_move_the_regions(monkeypatch):
+    reads, after = [], regions.Regions.after
+    monkeypatch.setattr(regions.Regions, "after", lambda *a: (reads.append(1), after(*a))[1])
+    node = PerturbedAttentionGuidance()
+    model = (getattr(node, "execute", None) or node.patch)(tiny_model("SD15"), 3.0)[0]
+    stock(both(steps=1, model=model)[0])
+    assert len(reads) == 5
+
+
+@pytest.mark.parametrize("family", ["SD15", "Flux"])
+def test_with_rbind_and_structure_diffusion(family, shown):
+    edits = f"cube: red\nball: crimson\n[a fluffy crimson ball]\n{SUBJECTS}"
+    arguments = inputs(family, steps=2, positive=bind(family, edits))
+    samples, report = guided(arguments)
+    assert report.startswith("Guided")
+    assert "Bind Prompt: Regions acted" in report
+    assert "skipped" not in report
+    assert not torch.equal(samples, stock(arguments))
+    if family == "SD15":
+        stacked = structured(family, "conjunction", conditioning=arguments["positive"])
+        assert distance(stock(arguments | stacked), stock(arguments)) > 1e-3
+        assert "StructureDiffusion: Applied" in shown[-2]
+
+
+def test_memory_grows_linearly_with_the_picture():
+    small, large = (
+        peak_bytes(lambda side=side: stock(both("Flux", size=(side, 64), steps=1, cfg=1.0)[0]))
+        for side in (128, 512)
+    )
+    assert large / small < 4.1
+
+
+def test_break_starts_a_clip_chunk_where_it_parts_subjects():
+    prompt, clip = "a red cube, BREAK blue ball", tiny_clip("SD15")
+    edits = "[subject] cube: red\n[subject] ball: blue\n[blue ball]"
+    conditioning = bind("SD15", edits, prompt=prompt)
+    ((tensor, extra),) = conditioning
+    expected = torch.cat([plain(clip, text)[0][0] for text in ("a red cube,", "blue ball")], 1)
+    torch.testing.assert_close(tensor, expected, atol=1e-4, rtol=1e-4)
+    ((_, prepared),) = extra[KEY][0].prepared.values()
+    assert [member.words for member in prepared.cast.members] == [(2, 3), (78, 79)]
+    assert structured("SD15", "values", conditioning=conditioning)["positive"][0][0] is tensor
+    assert torch.equal(
+        bind("Flux", edits, prompt=prompt)[0][0], plain(tiny_clip("Flux"), prompt)[0][0]
+    )
+
+
+def test_a_subjects_own_encoding_keeps_the_scene_and_the_weights():
+    prompt = "(anime:1.2), a (red:1.3) cube, a (blue:0.8) ball, at dusk"
+    ((_, extra),) = bind(
+        "SD15", "[subject] cube: a red cube\n[subject] ball: a blue ball", prompt=prompt
+    )
+    ((_, prepared),) = extra[KEY][0].prepared.values()
+    expected = plain(tiny_clip("SD15"), "(anime:1.2), a (red:1.3) cube, at dusk")[0][0]
+    torch.testing.assert_close(prepared.apart[0], expected)
+
+
+def test_more_subjects_than_the_limit_are_named():
+    names = [f"thing{i}" for i in range(10)]
+    spec = apply_edits(Spec(", ".join(names)), "\n".join(f"[subject] {name}" for name in names))
+    with torch.inference_mode():
+        conditioning, (fact,) = regions.bind(tiny_clip("SD3"), spec, 1.0)
+    assert fact.left_out == names[8:]
+    assert stock(inputs("SD3", steps=1, positive=conditioning)).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "layers", "gains"),
+    [
+        ("Flux", {"depth": 19, "depth_single_blocks": 38}, "block.15-18", (1, 5)),
+        ("Flux2", {"depth": 5, "depth_single_blocks": 20}, "single.6", (1, 3)),
+        ("Flux2", {"depth": 8, "depth_single_blocks": 24}, "single.3", (1, 3)),
+        ("Flux2", {"depth": 8, "depth_single_blocks": 48}, "block.5-7", (1, 4)),
+        ("ZImage", {"n_layers": 30}, "block.18", (2, 4)),
+        ("QwenImage", {"num_layers": 60}, "block.30", (1, 5)),
+        (
+            "SDXL",
+            {"transformer_depth_output": [0, 0, 0, 2, 2, 2, 10, 10, 10]},
+            "output.0.3",
+            (7, 5),
+        ),
+    ],
+)
+@torch.inference_mode()
+def test_a_model_of_real_depth_gets_its_published_settings(name, changes, layers, gains):
+    architecture = architecture_of(random_models.build(name, TINY[name][1] | changes))
+    defaults = RECORDS[name].regions_for(architecture)
+    assert (defaults.layers, (defaults.gains.own, defaults.gains.rival)) == (layers, gains)
+    assert defaults.source
