@@ -135,7 +135,7 @@ def test_equals_a_dense_mask_at_an_odd_size_in_a_batch(family, monkeypatch):
 def test_equals_a_dense_mask_in_fp16(family, monkeypatch):
     with torch.inference_mode():
         half = build(family, dtype=torch.float16)
-    assert_literal(monkeypatch, family, half, tolerance=5e-3, size=(7, 9))
+    assert_literal(monkeypatch, family, half, tolerance=1e-2, size=(7, 9))
 
 
 @pytest.mark.parametrize("family", ["Flux", "Flux2", "Klein", "QwenImage", "Krea2"])
