@@ -5,7 +5,7 @@
   test [pytest arguments]                      without arguments: lint, types and the tests
   extract FILE                                 the bindings of a file of prompts, as JSONL
   bench quality|speed|compbench [--help]       the benchmarks
-  train NAME ...                               a proving-ground model, or `builtin`
+  train NAME ...                               a test model, `builtin`, `subjects` or `stanza`
 
 The host is COMFYUI_DIR, else the ComfyUI around this pack, else a pinned download.
 Everything that is installed goes into .venv and .dev, beside this file.
@@ -148,6 +148,10 @@ def main() -> int:
         return test(arguments)
     if command == "bench" and arguments[:1] == ["speed"]:
         pip("install", "-q", "diffusers~=0.44.0")
+    if command == "train" and arguments[:1] == ["subjects"]:
+        return lab("parser.train_subjects", arguments[1:])
+    if command == "train" and arguments[:1] == ["stanza"]:
+        return lab("parser.throwaway", arguments[1:])
     if command == "train" and arguments[:1] == ["builtin"]:
         pip("install", "-q", "spacy~=3.8", "spacy-curated-transformers<1")
         return lab("parser.train", arguments[1:])

@@ -1,6 +1,6 @@
 """The two nodes that go round any LLM node."""
 
-from comfy_api.latest import io
+from comfy_api.latest import io, ui
 
 from ..binding.extract import from_reply, instruction
 from .sockets import CATEGORY, prompt_input, shown, spec_outputs
@@ -14,6 +14,7 @@ class LLMPrompt(io.ComfyNode):
             display_name="Bindings: LLM Prompt",
             category=CATEGORY,
             description="Writes an instruction that asks any LLM node for a prompt's bindings.",
+            is_output_node=True,  # so that it can be run alone
             inputs=[prompt_input()],
             outputs=[
                 io.String.Output("instruction", display_name="instruction", tooltip="For the LLM."),
@@ -25,7 +26,8 @@ class LLMPrompt(io.ComfyNode):
 
     @classmethod
     def execute(cls, text: str) -> io.NodeOutput:
-        return io.NodeOutput(instruction(text), text)
+        asked = instruction(text)
+        return io.NodeOutput(asked, text, ui=ui.PreviewText(asked))
 
 
 class FromLLM(io.ComfyNode):
@@ -36,6 +38,7 @@ class FromLLM(io.ComfyNode):
             display_name="Bindings: From LLM",
             category=CATEGORY,
             description="Finds the bindings that an LLM lists in the words of the prompt.",
+            is_output_node=True,
             inputs=[
                 io.String.Input(
                     "text",

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from semantic_binding.binding.errors import BindingError
-from semantic_binding.binding.extract import builtin, extract
+from semantic_binding.binding.extract import builtin, extract, subjects
 from semantic_binding.binding.spec import Spec, apply_edits, to_text
 from semantic_binding.binding.spec.directions import direction_of
 from semantic_binding.lab.extract import to_row
@@ -21,7 +22,9 @@ ROWS = [json.loads(line) for line in TYPED.read_text(encoding="utf-8").splitline
 
 
 def bindings(prompt):
-    return [line for line in to_text(extract(prompt)).splitlines() if not line.startswith("[")]
+    return to_text(
+        replace(extract(prompt), phrases=frozenset(), subjects=(), notes=())
+    ).splitlines()
 
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row["prompt"][:30])
@@ -90,7 +93,7 @@ def test_mentions(prompt, expected):
         "",
         "  \n",
         "🐱🐶",
-        "一只红色的猫和一只蓝色的狗",
+        "赤い猫と青い犬がいる",
         "красная кошка",
         "un chat rouge et une balle bleue",
         "8k, masterpiece",
@@ -105,15 +108,9 @@ def test_nothing_to_read_gives_a_note(prompt):
 @given(
     prompts | st.lists(st.sampled_from([row["prompt"] for row in ROWS]), max_size=4).map(", ".join)
 )
-def test_any_text_gives_spans_in_the_prompt_that_round_trip(prompt):
-    spec = extract(prompt)
-    spans = {
-        *spec.entities,
-        *spec.phrases,
-        *(s for b in (*spec.attributes, *spec.relations) for s in b),
-    }
-    assert all(0 <= start < end <= len(prompt) for start, end in spans)
-    assert apply_edits(Spec(prompt), to_text(spec)).attributes == spec.attributes
+def test_any_text_gives_bindings_that_round_trip(prompt):
+    spec = replace(extract(prompt), subjects=())
+    assert apply_edits(Spec(prompt), to_text(spec)) == spec
 
 
 def test_limits():
@@ -121,13 +118,15 @@ def test_limits():
         extract("a" * 20_001)
     spec = extract("a red cat. " * 1800)
     assert len(spec.entities) == 256
-    assert "first 256 of 1800" in spec.notes[0]
+    assert "first 256 of 1800" in spec.notes[-1]
+    assert "words were searched for subjects" in spec.notes[0]
 
 
 def test_loading_is_small_and_draws_none_of_the_hosts_random_numbers():
-    assert builtin.WEIGHTS.stat().st_size < 10_000_000
+    assert builtin.WEIGHTS.stat().st_size + subjects.WEIGHTS.stat().st_size < 40_000_000
     state = torch.get_rng_state()
     builtin.load.__wrapped__()
+    subjects.load.__wrapped__()
     assert torch.equal(torch.get_rng_state(), state)
 
 
@@ -142,5 +141,8 @@ def test_the_extract_command(tmp_path):
     assert [json.loads(row)["attributes"] for row in rows] == [
         [["cube", "red"]],
         [["ball", "blue"]],
+    ]
+    assert json.loads(rows[0])["subjects"] == [
+        {"noun": "cube", "spans": [[0, 10]], "parts": [], "place": None, "count": 1}
     ]
     assert 'line 2: expected a JSON object with a "prompt"' in run(b'{"prompt": "a"}\n[]').stderr

@@ -4,6 +4,7 @@ The parses are model-labelled. Each word is `text/UPOS/head/relation`.
 """
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,8 +13,10 @@ import stanza
 from semantic_binding.binding.errors import BindingError
 from semantic_binding.binding.extract import extract, treebank
 from semantic_binding.binding.extract.finish import finish
+from semantic_binding.binding.extract.owners import with_subjects
 from semantic_binding.binding.extract.prompt import sentences
 from semantic_binding.binding.spec import Spec, apply_edits, to_text
+from semantic_binding.lab.parser import throwaway
 from stanza.models.constituency.tree_reader import read_trees
 from stanza.utils.conll import CoNLL
 
@@ -104,21 +107,28 @@ def words_of(dependencies):
     return [word.split("/") for word in dependencies.split()]
 
 
-def read(prompt, dependencies, constituents=None):
+def treebank_forms(dependencies, constituents=None):
+    """One sentence as CoNLL-U and as a bracketed tree."""
     words = words_of(dependencies)
     lines = [
-        f"{i}\t{text}\t_\t{upos}\t_\t_\t{head}\t{relation}\t_\t_"
+        f"{i}\t{text}\t{text}\t{upos}\t{upos}\t_\t{head}\t{relation}\t_\t_"
         for i, (text, upos, head, relation) in enumerate(words, 1)
     ]
-    document = CoNLL.conll2doc(input_str="\n".join(lines) + "\n\n")
     parts = (constituents or f"(S {' '.join(w[0] for w in words)})").replace(")", " )").split()
-    tagged = " ".join(part if part[0] in "()" else f"(X {part})" for part in parts)
-    (document.sentences[0].constituency,) = read_trees(f"(ROOT {tagged})")
+    tags = (word[1] for word in words)
+    tagged = " ".join(part if part[0] in "()" else f"({next(tags)} {part})" for part in parts)
+    return "\n".join(lines) + "\n\n", f"(ROOT {tagged})"
+
+
+def read(prompt, dependencies, constituents=None):
+    rows, tree = treebank_forms(dependencies, constituents)
+    document = CoNLL.conll2doc(input_str=rows)
+    (document.sentences[0].constituency,) = read_trees(tree)
     return finish(treebank.from_document(prompt, sentences(prompt), document))
 
 
 def bindings(spec):
-    return "\n".join(line for line in to_text(spec).splitlines() if not line.startswith("["))
+    return to_text(replace(spec, phrases=frozenset(), subjects=()))
 
 
 @pytest.mark.parametrize(("dependencies", "tree", "graph", "by_tree", "by_graph"), TABLE_3)
@@ -170,6 +180,42 @@ def test_rules(prompt, dependencies, expected):
     assert bindings(read(prompt, dependencies)) == expected
 
 
+def test_owners_follow_from_relations():
+    prompt = "a cat on the left wearing a red hat and two dogs in a forest"
+    spec = read(
+        prompt,
+        "a/DET/2/det cat/NOUN/0/root on/ADP/5/case the/DET/5/det left/NOUN/2/nmod "
+        "wearing/VERB/2/acl a/DET/9/det red/ADJ/9/amod hat/NOUN/6/obj and/CCONJ/12/cc "
+        "two/NUM/12/nummod dogs/NOUN/2/conj in/ADP/15/case a/DET/15/det forest/NOUN/12/nmod",
+    )
+    assert [
+        ([*map(spec.text, s.words)], [*map(spec.text, s.parts)], s.place, s.count)
+        for s in with_subjects(spec).subjects
+    ] == [
+        (["a cat on the left wearing a red hat"], ["hat"], "left", 1),
+        (["two dogs"], [], None, 2),
+    ]
+
+
+@pytest.mark.slow
+def test_a_real_pipeline_with_throwaway_models(tmp_path):
+    """The models learn the sentences above by heart, so the pipeline must give their parses."""
+    rows, trees = zip(*(treebank_forms(*entry[:2]) for entry in TABLE_3), strict=True)
+    for file, texts in (("dep/all.conllu", rows), ("const/all.ptb", trees)):
+        (tmp_path / file).parent.mkdir()
+        (tmp_path / file).write_text("".join(texts * 10), encoding="utf-8")
+    throwaway.train(tmp_path, tmp_path / "models", steps=150)
+    spec = extract("A white sheep and a (red:1.2) car <lora:x:1>", tmp_path / "models")
+    assert isinstance(treebank.load(tmp_path / "models"), stanza.Pipeline)
+    assert [(spec.text(e), spec.text(a)) for e, a in sorted(spec.attributes)] == [
+        ("sheep", "white"),
+        ("car", "red"),
+    ]
+    phrases = ["A white sheep", "a (red:1.2) car"]
+    assert [spec.text(phrase) for phrase in sorted(spec.phrases)] == phrases
+    assert [spec.text(*subject.words) for subject in spec.subjects] == phrases
+
+
 def test_with_no_network_the_error_names_the_folder_and_builtin(tmp_path, monkeypatch, caplog):
     def offline(*_, **__):
         raise requests.ConnectionError
@@ -185,4 +231,5 @@ def test_the_official_models():
     if not (folder / "en" / "constituency").is_dir():
         pytest.skip("Stanza's English models are not in the host's models/stanza")
     spec = extract("a white sheep and a (red:1.2) car", folder)
-    assert to_text(spec) == "sheep: white\ncar: red\n[a white sheep]\n[a red car]"
+    assert bindings(spec) == "sheep: white\ncar: red"
+    assert [spec.text(subject.noun) for subject in spec.subjects] == ["sheep", "car"]

@@ -36,7 +36,8 @@ def read(prompt: str, sentences: list[list[Token]], network: Network | None = No
     network = network or load()
     by_length: dict[int, list[list[Token]]] = defaultdict(list)
     for sentence in sentences:
-        by_length[len(sentence)].append(sentence)
+        if any(token.span and is_latin(token.text) for token in sentence):
+            by_length[len(sentence)].append(sentence)
     entities: set[Span] = set()
     attributes: set[tuple[Span, Span]] = set()
     relations: set[tuple[Span, Span, Span]] = set()

@@ -14,8 +14,19 @@ COUNTS = _words(
     "one two three four five six seven eight nine ten eleven twelve dozen hundred several many "
     "few multiple"
 )
+# Words that no phrase ends on.
+JOINERS = ARTICLES | _words("and or of in on at to with by from his its their is are wearing while")
 PERSONAL = _words("he she they")
 PRONOUNS = PERSONAL | _words("it him her them")
+MALE = _words(
+    """man boy guy 1boy male king gentleman father prince husband son brother grandfather grandpa
+    uncle dad groom lord duke emperor monk businessman fisherman policeman cowboy waiter"""
+)
+FEMALE = _words(
+    """woman girl lady 1girl female queen mother princess wife daughter sister grandmother grandma
+    aunt mom bride duchess countess empress nun witch businesswoman maid maiden waitress actress
+    sorceress goddess priestess heroine ballerina mermaid"""
+)
 # Nouns that, after a relation word, are part of it: "on top of", "to the left of".
 PLACES = _words(
     "left right top bottom front back side sides middle center centre edge end corner rear base "
@@ -78,7 +89,7 @@ _SCENERY = _words(
 FOREIGN = _words(
     """der das ein eine einen einem einer und mit auf neben le les une et avec dans sur des du el
     los las un una uno unos y con sobre del al um uma com em na e il gli di della een het en och
-    ett w z ve bir"""
+    ett z ve bir de la"""
 )
 
 

@@ -2,14 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
 
 from ..errors import BindingError
 from ..spec import Span, Spec
-from ..spec.words import word_keys
+from ..spec.words import WordIndex, word_keys
+from .finish import without_style
 from .lexicon import COUNTS, DETERMINERS, stem
+from .owners import with_subjects
+from .placing import SIDES, if_said
 from .prompt import Token, span_of
-from .reply import Answer, answers
+from .reply import Answer, Thing, answers
 
 _LEADS = DETERMINERS | COUNTS | {"is", "are", "was", "were"}
 _LINKS = _LEADS | {"to", "of", "on", "in", "at", "with", "by", "and"}
@@ -45,21 +49,19 @@ class _Matcher:
 
     def spec(self, prompt: str, answer: Answer) -> Spec:
         # Objects with attributes choose among repeats of their noun first.
-        ordered = sorted(answer.objects, key=lambda entry: not entry[1])
-        placed = [(self._entity(name, looks), looks) for name, looks in ordered]
+        ordered = sorted(answer.things, key=lambda thing: not thing.looks)
+        placed = {thing: at for thing in ordered if (at := self._entity(thing.name, thing.looks))}
         triples = [found for entry in answer.relations if (found := self._relation(*entry))]
-        pairs = [(e, self._attribute(e, look)) for e, looks in placed if e for look in looks]
-        if answer.unread:
-            self._notes.append(
-                f"Entries of the reply that are cut off or in an unknown form: {answer.unread}."
-            )
-        return Spec(
+        pairs = [(e, self._attribute(e, look)) for t, e in placed.items() for look in t.looks]
+        spec = Spec(
             prompt,
             frozenset(map(self._span, self._entities)),
             frozenset((self._span(e), self._span(a)) for e, a in pairs if a),
             frozenset((self._span(s), self._span(r), self._span(o)) for s, r, o in triples),
-            notes=tuple(dict.fromkeys(self._notes)),
+            notes=tuple(dict.fromkeys([*answer.notes, *self._notes])),
         )
+        spans = {thing: self._span(at) for thing, at in placed.items()}
+        return _with_owners(without_style(spec, WordIndex(prompt)), spans)
 
     def _entity(self, name: str, looks: list[str]) -> Range | None:
         """The free occurrence of a noun that lies nearest to its attributes."""
@@ -143,6 +145,19 @@ class _Matcher:
 
     def _note(self, text: str) -> None:
         self._notes.append(f'The reply has "{text[:60]}", which is not in the prompt.')
+
+
+def _with_owners(spec: Spec, spans: dict[Thing, Span]) -> Spec:
+    """The owners and places that the answer gives count before those that relations suggest."""
+    told = {
+        span: spans.get(thing.owner) if thing.owner else None
+        for thing, span in spans.items()
+        if thing.owner or thing.is_scenery
+    }
+    places = {span: if_said(SIDES.get(thing.place), spec.prompt) for thing, span in spans.items()}
+    spec = with_subjects(spec, told)
+    subjects = (replace(s, place=places.get(s.noun) or s.place) for s in spec.subjects)
+    return replace(spec, subjects=tuple(subjects))
 
 
 def _content(text: str) -> list[str]:

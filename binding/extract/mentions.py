@@ -4,12 +4,10 @@ from dataclasses import replace
 
 from ..spec import Span, Spec
 from ..spec.words import WordIndex
-from .lexicon import COLOURS, COUNTS, LOOKS, PERSONAL, POSSESSIVES, PRONOUNS
+from .lexicon import COLOURS, COUNTS, FEMALE, LOOKS, MALE, PERSONAL, POSSESSIVES, PRONOUNS
 
-_MALE = frozenset(["man", "boy", "guy", "1boy", "king", "gentleman", "father", "prince"])
-_FEMALE = frozenset(["woman", "girl", "lady", "1girl", "queen", "mother", "princess"])
 _CROWDS = frozenset(["people", "men", "women", "children", "girls", "boys", "2girls", "2boys"])
-_PEOPLE = _MALE | _FEMALE | _CROWDS | {"person", "child"}
+_PEOPLE = MALE | FEMALE | _CROWDS | {"person", "child"}
 _KNOWN = POSSESSIVES | {"the", "this", "that", "these", "those", "both"}
 _NEW = COUNTS | {"a", "an", "another", "other", "some", "more", "second", "third"}
 # Two mentions that each have a word of the same kind, and not the same word, are two things.
@@ -39,11 +37,13 @@ def merge_mentions(spec: Spec, index: WordIndex) -> Spec:
     several = len(set(people)) > 1 or any(p in _CROWDS or p[0] in "23456" for p in people)
     several |= "BREAK" in spec.prompt or sum(p[0] == "1" for p in people) > 1
 
+    owner = {e: next((s.noun for s in spec.subjects if s.owns(e)), None) for e in spec.entities}
     first: dict[Span, Span] = {}
     earlier: list[Span] = []
     for entity in sorted(spec.entities):
         related = {first.get(partner, partner) for partner in partners[entity]}
-        candidates = [e for e in earlier if e not in related]
+        rivals = {e for e in earlier if len({owner[e], owner[entity]} - {None}) > 1}
+        candidates = [e for e in earlier if e not in related and e not in rivals]
         name, at = words[entity], index.bounds(entity)[0] - 1
         if name[-1] in PRONOUNS:
             fitting = [e for e in candidates if _agrees(name[-1], words[e][-1])]
@@ -84,4 +84,4 @@ def _agrees(pronoun: str, noun: str) -> bool:
         return plural or noun == "person"
     if pronoun == "it":
         return not plural and noun not in _PEOPLE
-    return not plural and noun not in (_FEMALE if pronoun in ("he", "him") else _MALE)
+    return not plural and noun not in (FEMALE if pronoun in ("he", "him") else MALE)

@@ -57,9 +57,8 @@ class Network(nn.Module):
         self.tagger = nn.Linear(2 * _HIDDEN, TAGS)
         self.source = nn.Linear(2 * _HIDDEN, len(ARCS) * _ARC_WIDTH)
         self.target = nn.Linear(2 * _HIDDEN, len(ARCS) * _ARC_WIDTH)
-        self.bilinear = nn.Parameter(
-            torch.eye(_ARC_WIDTH).repeat(len(ARCS), 1, 1) / _ARC_WIDTH**0.5
-        )
+        eye = torch.eye(_ARC_WIDTH, device="cpu")  # on the meta device, this takes seconds
+        self.bilinear = nn.Parameter(eye.repeat(len(ARCS), 1, 1) / _ARC_WIDTH**0.5)
         self.distance = nn.Linear(2 * _HIDDEN, len(ARCS) * (2 * _REACH + 1))
 
     def forward(self, words: Tensor) -> tuple[Tensor, Tensor]:

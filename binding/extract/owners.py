@@ -1,65 +1,98 @@
 """Subjects from entities, attributes and relations, for extractors that find only those."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 from ..spec import Span, Spec, Subject
 from ..spec.words import WordIndex
-from .lexicon import COUNTS, DETERMINERS, PRONOUNS, is_part, is_scenery
+from .lexicon import COUNTS, DETERMINERS, FEMALE, MALE, PRONOUNS, is_part, is_scenery
 from .placing import count_of, places_in
+from .prompt import STOPS
 
 _HAS = re.compile(
     r"(?:.* )?(?:wear\w*|dressed in|clad in|has|have|having|hold\w*|carr\w+|wield\w*)|with|'s"
 )
+_SETTING = re.compile(r"(?:.* )?(?:in|at|on|with|through|across|from|by|inside|outside)|of")
 _MAX_GAP = 6  # words between two of a subject's nouns that still go to it
 
 
-def with_subjects(
-    spec: Spec, index: WordIndex, told: Mapping[Span, Span | None] | None = None
-) -> Spec:
-    """`told` gives the owner of some entities, or None for those that are scenery."""
+def with_subjects(spec: Spec, told: Mapping[Span, Span | None] | None = None) -> Spec:
+    """`told` gives the owner of some entities, or None for those that are scenery.
+
+    A parser tells nothing, and lists every noun, so most of its nouns are left to the scene.
+    """
+    index = WordIndex(spec.prompt)
     places = places_in(index)
     # In "a cat on the left wearing a hat", a parser may take "on" for a link to the hat.
-    placing = {index.span(first, first + 1) for first, _ in places}
+    placing = {index.spans[first] for first, _ in places}
     spec = replace(spec, relations=frozenset(r for r in spec.relations if r[1] not in placing))
-    owner = {**_owners(spec, index), **(told or {})}
-    root = {entity: _root(entity, owner) for entity in spec.entities}
-    nouns = sorted(
-        e
-        for e in spec.entities
-        if root[e] == e and index.head(e) not in PRONOUNS and not is_scenery(index.head(e))
-    )
-    nouns = [n for n in nouns if not is_part(index.head(n))] or nouns
-    claims: dict[int, set[Span | None]] = {}
-    for entity, span in (*((e, e) for e in spec.entities), *spec.attributes):
-        for at in range(*index.bounds(span)):
-            claims.setdefault(at, set()).add(root[entity] if root[entity] in nouns else None)
-    for first, words, second in spec.relations:
-        if root[first] != root[second]:
-            for at in range(*index.bounds(words)):
-                claims.setdefault(at, {None})
-    held = {at: next(iter(who)) if len(who) == 1 else None for at, who in claims.items()}
+    scenery = dict.fromkeys(_unlikely(spec, index) if told is None else ())
+    subject_of = _subjects_of(spec, index, {**scenery, **_owners(spec, index), **(told or {})})
+    held = _held_words(spec, index, subject_of)
     subjects = []
-    for noun in nouns:
+    for noun in sorted(e for e in spec.entities if subject_of[e] == e):
         stretches = _stretches(index, held, noun)
-        first, stop = next((s for s in stretches if index.span(*s).overlaps(noun)), (0, 0))
-        if stop:
-            near = (p for (a, b), p in places.items() if first <= a <= stop or b == first)
-            subjects.append(
-                Subject(
-                    noun,
-                    frozenset(index.span(*stretch) for stretch in stretches),
-                    frozenset(
-                        e
-                        for e in spec.entities
-                        if e != noun and all(held[at] == noun for at in range(*index.bounds(e)))
-                    ),
-                    place=next(near, None),
-                    count=count_of(index.keys[first : index.bounds(noun)[1]]),
-                )
+        first, stop = next(s for s in stretches if index.span(*s).overlaps(noun))
+        said = (place for (a, b), place in places.items() if first <= a <= stop or b == first)
+        subjects.append(
+            Subject(
+                noun,
+                frozenset(index.span(*stretch) for stretch in stretches),
+                frozenset(e for e in spec.entities if e != noun and subject_of[e] == noun),
+                place=next(said, None),
+                count=count_of(spec.prompt[index.spans[first].start : noun.end]),
             )
+        )
     return replace(spec, subjects=tuple(subjects))
+
+
+def _unlikely(spec: Spec, index: WordIndex) -> Iterator[Span]:
+    """Entities that are not brought in as subjects are: "a cat", "two dogs", "1girl"."""
+    links = ((" ".join(index.keys[slice(*index.bounds(r))]), o) for _, r, o in spec.relations)
+    settings = {other for link, other in links if _SETTING.fullmatch(link)}
+    for entity in spec.entities:
+        at, head = index.bounds(entity)[0] - 1, index.head(entity)
+        looks = {i for e, a in spec.attributes if e == entity for i in range(*index.bounds(a))}
+        while at in looks:
+            at -= 1
+        lead = index.keys[at] if at >= 0 else "a"
+        is_new = lead in ("a", "an", "another") or lead in COUNTS or head[0] == "1"
+        is_person = head in MALE or head in FEMALE
+        if not is_part(head) and not (is_new and (is_person or entity not in settings)):
+            yield entity
+
+
+def _subjects_of(
+    spec: Spec, index: WordIndex, owner: Mapping[Span, Span | None]
+) -> dict[Span, Span | None]:
+    """The noun of the subject that each entity is, or is a part of."""
+    root = {entity: _root(entity, owner) for entity in spec.entities}
+    heads = {e: index.head(e) for e in spec.entities if root[e] == e}
+    things = [e for e, head in heads.items() if head not in PRONOUNS and not is_scenery(head)]
+    nouns = [e for e in things if not is_part(heads[e])]
+    nouns = nouns or (things if len(things) == len(spec.entities) < 4 else [])  # a hat and a scarf
+    for part in set(things) - set(nouns):  # a tag, which goes to the one subject of its block
+        near = [n for n in nouns if not STOPS.search(spec.prompt, *sorted([n.start, part.start]))]
+        root[part] = near[0] if len(near) == 1 else None
+    return {entity: top if top in nouns else None for entity, top in root.items()}
+
+
+def _held_words(
+    spec: Spec, index: WordIndex, subject_of: Mapping[Span, Span | None]
+) -> dict[int, Span | None]:
+    """The words that are bound, each with its subject, or with None if it has not just one."""
+    held: dict[int, Span | None] = {}
+    for entity, attribute in spec.attributes:
+        for at in range(*index.bounds(attribute)):
+            noun = subject_of[entity]
+            held[at] = noun if held.get(at, noun) == noun else None
+    for first, words, second in spec.relations:
+        if subject_of[first] != subject_of[second]:
+            held |= dict.fromkeys(range(*index.bounds(words)))
+    for entity, noun in subject_of.items():
+        held |= dict.fromkeys(range(*index.bounds(entity)), noun)
+    return held
 
 
 def _owners(spec: Spec, index: WordIndex) -> dict[Span, Span | None]:
@@ -91,15 +124,22 @@ def _stretches(
     found: list[tuple[int, int]] = []
     for at in sorted(at for at, who in held.items() if who == noun):
         gap = range(found[-1][1], at) if found else None
-        if gap is not None and len(gap) <= _MAX_GAP and held.keys().isdisjoint(gap):
+        if (
+            gap is not None
+            and len(gap) <= _MAX_GAP
+            and held.keys().isdisjoint(gap)
+            and not STOPS.search(index.prompt, *index.span(gap.start - 1, at + 1))
+        ):
             found[-1] = (found[-1][0], at + 1)
             continue
         first = at
-        while first and first - 1 not in held and _leads(index.keys[first - 1]):
+        while first and first - 1 not in held and _leads(index, first - 1):
             first -= 1
         found.append((first, at + 1))
     return found
 
 
-def _leads(word: str) -> bool:
-    return word in DETERMINERS or word in COUNTS or word.isdigit()
+def _leads(index: WordIndex, at: int) -> bool:
+    """Whether a word is an article or a number that belongs to the next word."""
+    word, between = index.keys[at], index.prompt[index.spans[at].end : index.spans[at + 1].start]
+    return (word in DETERMINERS | COUNTS or word.isdigit()) and not between.strip(" ([{")

@@ -1,30 +1,46 @@
-"""Prompt syntax, handled once for every extractor: from a prompt to sentences of plain words."""
+"""Prompt syntax, handled once for every extractor: from a prompt to sentences of plain words.
+
+The prompt has been through `pasted.py`, so its punctuation is plain.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ..spec import Span, find_words
-from ..spec.words import MARKUP, fold, word_keys
-from .lexicon import FOREIGN
+from ..spec.words import MARKUP, fold
 
 MAX_SENTENCE = 96  # tokens; a longer sentence is cut, at a comma if it has one
 QUOTATION = '"'  # stands for a whole stretch of quoted text
+HAN = re.compile("[\u3400-\u9fff]+")
+# What ComfyUI's packs and the regional tools of other programs part a prompt's blocks with.
+BLOCK_END = r"(?<![A-Za-z\d])(?:BREAK|AND|COUPLE|ADD(?:COL|ROW|COMM|BASE))(?![A-Za-z\d])|\[SEP\]"
+BLOCKS = re.compile(BLOCK_END)
+STOPS = re.compile(rf"{BLOCK_END}|[.;\n](?<!\d\.(?=\d))")  # of a sentence, line or block
 
 _CLAUSE = r"(?:(?!BREAK)[^,;\n|<(]){0,200}?(?=[,;\n|<(]|(?<=\w\w)\.(?:\s|$)|BREAK|$)"
-_SYNTAX = re.compile(
-    r"(?P<quotation>[\"\u201c][^\"\u201c\u201d\n]{0,300}[\"\u201d]"
-    r"|(?<![\w.])['\u2018](?!s\b)[^'\u2018\u2019\n]{1,300}['\u2019](?!\w))"
+# What an edit instruction takes out of the picture.
+_UNWANTED = (
+    r"(?:^|(?<=[.,;\n])|(?<=\band)|(?<=\bthen)|(?<=\bplease)) ?"
+    r"(?:(?:replace|swap|substitute) [^.,;\n]{1,80}? (?:with|for|by)\b"
+    r"|(?:turn|transform|convert|change) (?:the|this) [^.,;\n]{1,80}? (?:into|to(?= an? ))\b"
+    r"|(?:remove|erase|delete) (?:(?! and (?:add|put|make|replace))[^.,;\n]){1,120})"
+)
+_QUOTED = r"(?P<quotation>(?<![A-Za-z\d])\"[^\"\n]{0,300}\"|(?<![\w.])'(?!s\b)[^'\n]{1,300}'(?!\w))"
+_KEY = r"(?P<key>[\"'][\w -]{1,40}[\"'] ?:|[{}])"
+_REST = (
     rf"|(?P<hidden>{MARKUP}|\\\([^()]{{0,100}}\\\)"  # a tag's qualifier: saber \(fate\)
+    rf"|(?i:{_UNWANTED})"
     r"|(?i:\b(?:in (?:the )?style of|style of|art by|inspired by|(?:trending|featured) on)\b"
     r"|\b(?:painted|drawn|illustrated|photographed|directed|designed) by (?!an? )"
     r"|(?<=[,;\n|]) {0,3}(?:(?:shot|taken|captured|rendered) (?:on|with|by|using) |rendered in "
     rf"|by (?!(?:an?|the|his|her|its|their)\b))){_CLAUSE})"
-    r"|(?P<stop>(?<![^\W_])BREAK(?![^\W_])|(?<!\b\w)[.!?]+(?=[\s)]|$))"
-    r"|(?P<comma>[,;:\n|\u2013\u2014\uff0c\u3001]| - )"
-    r"|(?P<sign>(?<=\w)[-/](?=\w)|&)"
+    rf"|(?P<stop>(?!AND){BLOCK_END}|(?<!\b[A-Za-z\d])[.!?](?=[\s)\u3400-\u9fff]|$))"
+    r"|(?P<comma>[,;:\n|\u2013\u2014]| - |</?[\w-]{1,40}>)"
+    r"|(?P<sign>(?<!\bw)(?<=\w)[-/](?=\w)|&)"
 )
-_WHOLLY_QUOTED = re.compile(r'\s*["\u201c]([^"\u201c\u201d]*)["\u201d][\s.]*')
+_SYNTAX = {False: re.compile(_QUOTED + _REST), True: re.compile(_KEY + _REST)}  # by is_structured
+_SHORTENED = re.compile(r"(?i)w/(o\b)?")
 
 
 class Token(NamedTuple):
@@ -60,36 +76,35 @@ def sentences(prompt: str) -> list[list[Token]]:
 
 def _tokens(prompt: str) -> Iterator[Token | None]:
     """None ends a sentence."""
-    quoted = _WHOLLY_QUOTED.fullmatch(prompt)  # pasted with its quotation marks
-    marks = _SYNTAX.finditer(prompt, *(quoted.span(1) if quoted else ()))
+    marks = _SYNTAX[is_structured(prompt)].finditer(prompt)
     items: list[tuple[int, int, re.Match[str] | Span]] = [(m.start(), 0, m) for m in marks]
     items += [(word.start, 1, word) for word in find_words(prompt)]
     covered = 0
     for start, _, item in sorted(items, key=lambda entry: entry[:2]):
         if isinstance(item, Span):
-            if start >= covered:
+            if start < covered:
+                continue
+            if short := _SHORTENED.match(prompt, start):
+                covered = short.end()
+                yield Token("without", Span(*short.span())) if short[1] else Token("with", item)
+            else:
                 yield Token(fold(prompt[start : item.end]), item)
             continue
         covered = item.end()
-        if item["stop"]:
+        if item.lastgroup == "stop" or item[0] in "{}":
             yield None
-        elif item["quotation"]:
+        elif item.lastgroup == "quotation":
             yield Token(QUOTATION, None)
-        elif item["comma"] or (item["hidden"] or "").endswith(","):
+        elif item.lastgroup in ("comma", "key") or item[0].endswith(","):
             yield Token(",", None)
-        elif item["sign"]:
+        elif item.lastgroup == "sign":
             yield Token("and" if item[0] == "&" else item[0], None)
+
+
+def is_structured(prompt: str) -> bool:
+    """Whether a prompt is JSON, so that its quotation marks quote nothing."""
+    return bool(re.search(r"""(?:^|[{\n])\s{0,3}["'][\w -]{1,40}["'] ?:""", prompt))
 
 
 def is_latin(word: str) -> bool:
     return word[0].isascii()
-
-
-def looks_foreign(prompt: str) -> bool:
-    """Whether most words are in another script, or many are another language's function words."""
-    words = [word for word in word_keys(prompt) if word[0].isalpha()]
-    other_script = sum(not is_latin(word) for word in words)
-    function_words = sum(word in FOREIGN for word in words)
-    english = any(word in ("the", "of", "and", "with", "a", "an") for word in words)
-    many = function_words * 6 >= len(words) and function_words > english
-    return bool(words) and (many or other_script * 4 > len(words) * 3)

@@ -10,8 +10,9 @@ from tqdm import tqdm
 
 from ...binding.extract import dependency
 from ...binding.extract.finish import without_style
+from ...binding.extract.language import language_of
 from ...binding.extract.mentions import merge_mentions
-from ...binding.extract.prompt import looks_foreign, sentences
+from ...binding.extract.prompt import sentences
 from ...binding.spec import Spec
 from ...binding.spec.words import WordIndex
 
@@ -23,7 +24,7 @@ _NAMES = {
 
 def label(prompts: Iterable[str], model: str, cache: Path) -> Iterator[Spec]:
     """One spec per sentence. Parsing is slow, so the parses are kept in the `cache` folder."""
-    split = [(p, s) for p in prompts if not looks_foreign(p) for s in sentences(p)]
+    split = [(p, s) for p in prompts if language_of(p) == "english" for s in sentences(p)]
     texts = [tuple(token.spelling(prompt) for token in s) for prompt, s in split]
     docs = _parse(texts, model, cache / f"{Path(model).name}.spacy")
     for (prompt, sentence), doc in zip(split, docs, strict=True):
