@@ -3,7 +3,7 @@ import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { addDisplay, after, executionId } from "./widgets.js";
 
-const NODES = ["Prompt", "Extract", "FromLLM", "Structure", "RBind", "KSampler", "Inspect"].map(
+const NODES = ["Prompt", "Extract", "LLMPrompt", "FromLLM", "Structure", "RBind", "KSampler", "Inspect"].map(
   (name) => `SemBind${name}`,
 );
 const UNUSED =

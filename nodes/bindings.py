@@ -26,7 +26,7 @@ class ExtractBindings(io.ComfyNode):
                 io.Combo.Input(
                     "extractor",
                     options=list(EXTRACTORS),
-                    tooltip="builtin reads English offline, in milliseconds. stanza is "
+                    tooltip="builtin reads English and Chinese offline. stanza is "
                     "StructureDiffusion's parser, and downloads its models on first use.",
                 ),
             ],

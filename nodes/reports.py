@@ -1,7 +1,6 @@
 """Brings a run's report to the nodes that took part, and to the log. js/reports.js shows it."""
 
 import logging
-import sys
 from typing import Any
 
 from comfy_api.latest import io
@@ -31,7 +30,9 @@ class Audience:
 
     def show(self, report: Report, request: Request) -> None:
         if (sampler := get_executing_context()) is not None:
-            server = sys.modules["server"].PromptServer.instance
+            from server import PromptServer  # only a running host can import this
+
+            server = PromptServer.instance
             shared = (fact for fact in report.facts[request] if isinstance(fact, Shared))
             message = {
                 "prompt_id": sampler.prompt_id,

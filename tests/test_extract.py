@@ -109,7 +109,7 @@ def test_nothing_to_read_gives_a_note(prompt):
     prompts | st.lists(st.sampled_from([row["prompt"] for row in ROWS]), max_size=4).map(", ".join)
 )
 def test_any_text_gives_bindings_that_round_trip(prompt):
-    spec = replace(extract(prompt), subjects=())
+    spec = extract(prompt)
     assert apply_edits(Spec(prompt), to_text(spec)) == spec
 
 

@@ -119,3 +119,10 @@ def test_any_cast_shares_out_the_whole_picture(cast, data, has_prior):
     )
     shares = found.after(found.start(), maps).shares
     torch.testing.assert_close(shares.sum(1), torch.ones_like(shares[:, 0]))
+
+
+def test_a_subject_with_no_noun_to_look_for_keeps_its_column_and_its_bias():
+    found = regions(Member("one", (), (1,)), Member("other", (), (2,)))
+    state = settled(found, blobs((5, 9), (5, 1)))
+    assert drawn(state) == "001 001 001"
+    assert found.gains(state.shares, Gains(), 1).amax((0, 2, 3)).tolist() == pytest.approx([1, 1])

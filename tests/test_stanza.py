@@ -190,7 +190,7 @@ def test_owners_follow_from_relations():
     )
     assert [
         ([*map(spec.text, s.words)], [*map(spec.text, s.parts)], s.place, s.count)
-        for s in with_subjects(spec).subjects
+        for s in with_subjects(spec, {}).subjects
     ] == [
         (["a cat on the left wearing a red hat"], ["hat"], "left", 1),
         (["two dogs"], [], None, 2),

@@ -10,7 +10,6 @@ from . import blocks, builtin, matching, subjects, treebank
 from .finish import finish
 from .instruction import instruction
 from .language import language_of
-from .owners import with_subjects
 from .pasted import Pasted
 from .prompt import sentences
 from .sides import with_sides
@@ -45,7 +44,7 @@ def _by_builtin(text: str) -> Spec:
 def _by_stanza(folder: Path, text: str) -> Spec:
     if language_of(text) != "english":
         return blocks.read(text, "English")
-    return with_subjects(finish(treebank.read(text, sentences(text), folder)))
+    return finish(_with_found_subjects(treebank.read(text, sentences(text), folder)))
 
 
 def _with_found_subjects(spec: Spec) -> Spec:

@@ -1,34 +1,29 @@
-"""Subjects from entities, attributes and relations, for extractors that find only those."""
+"""Subjects from entities, attributes and relations, where an LLM's reply names no owners."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from ..spec import Span, Spec, Subject
 from ..spec.words import WordIndex
-from .lexicon import COUNTS, DETERMINERS, FEMALE, MALE, PRONOUNS, is_part, is_scenery
+from .lexicon import COUNTS, DETERMINERS, PRONOUNS, is_part, is_scenery
 from .placing import count_of, places_in
 from .prompt import STOPS
 
 _HAS = re.compile(
     r"(?:.* )?(?:wear\w*|dressed in|clad in|has|have|having|hold\w*|carr\w+|wield\w*)|with|'s"
 )
-_SETTING = re.compile(r"(?:.* )?(?:in|at|on|with|through|across|from|by|inside|outside)|of")
 _MAX_GAP = 6  # words between two of a subject's nouns that still go to it
 
 
-def with_subjects(spec: Spec, told: Mapping[Span, Span | None] | None = None) -> Spec:
-    """`told` gives the owner of some entities, or None for those that are scenery.
-
-    A parser tells nothing, and lists every noun, so most of its nouns are left to the scene.
-    """
+def with_subjects(spec: Spec, told: Mapping[Span, Span | None]) -> Spec:
+    """`told` gives the owner of some entities, or None for those that are scenery."""
     index = WordIndex(spec.prompt)
     places = places_in(index)
     # In "a cat on the left wearing a hat", a parser may take "on" for a link to the hat.
     placing = {index.spans[first] for first, _ in places}
     spec = replace(spec, relations=frozenset(r for r in spec.relations if r[1] not in placing))
-    scenery = dict.fromkeys(_unlikely(spec, index) if told is None else ())
-    subject_of = _subjects_of(spec, index, {**scenery, **_owners(spec, index), **(told or {})})
+    subject_of = _subjects_of(spec, index, {**_owners(spec, index), **told})
     held = _held_words(spec, index, subject_of)
     subjects = []
     for noun in sorted(e for e in spec.entities if subject_of[e] == e):
@@ -45,22 +40,6 @@ def with_subjects(spec: Spec, told: Mapping[Span, Span | None] | None = None) ->
             )
         )
     return replace(spec, subjects=tuple(subjects))
-
-
-def _unlikely(spec: Spec, index: WordIndex) -> Iterator[Span]:
-    """Entities that are not brought in as subjects are: "a cat", "two dogs", "1girl"."""
-    links = ((" ".join(index.keys[slice(*index.bounds(r))]), o) for _, r, o in spec.relations)
-    settings = {other for link, other in links if _SETTING.fullmatch(link)}
-    for entity in spec.entities:
-        at, head = index.bounds(entity)[0] - 1, index.head(entity)
-        looks = {i for e, a in spec.attributes if e == entity for i in range(*index.bounds(a))}
-        while at in looks:
-            at -= 1
-        lead = index.keys[at] if at >= 0 else "a"
-        is_new = lead in ("a", "an", "another") or lead in COUNTS or head[0] == "1"
-        is_person = head in MALE or head in FEMALE
-        if not is_part(head) and not (is_new and (is_person or entity not in settings)):
-            yield entity
 
 
 def _subjects_of(

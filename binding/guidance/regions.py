@@ -57,6 +57,7 @@ class Regions:
         # Where only attention can tell two subjects apart, the layout is left to the model.
         self.is_free = (others & (self.cues == Cue.NONE)).any(1) & (self.cues <= Cue.ORDER).all(1)
         has_noun = torch.tensor([bool(member.noun) for member in members])
+        has_words = torch.tensor([bool(member.words) for member in members])
         has_parts = torch.tensor([member.has_parts for member in members])
         twins = [[cast.are_twins(a, b) for b in range(len(members))] for a in range(len(members))]
         has_maps = has_noun[:, None] & has_noun & (self.cues != Cue.BOX)
@@ -67,7 +68,7 @@ class Regions:
         self._first = (_ORDER * is_ordered).to(device)
         # A face says little about how far a figure reaches, so figures keep to their columns.
         self._lasting = (_ORDER * (is_ordered & (has_parts[:, None] | has_parts))).to(device)
-        self._pushed = (has_noun & ~self.is_free)[:, None, None].to(device)
+        self._pushed = (has_words & ~self.is_free)[:, None, None].to(device)
         self._has_parts = has_parts[:, None, None].to(device)
         self._sides = prior.sides.to(device)
         reaches = (_REACH_DOWN if member.has_parts else _REACH for member in members)

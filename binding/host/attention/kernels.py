@@ -63,6 +63,4 @@ class Kernels:
             q = q * (q.shape[-1] / width) ** 0.5
         more = {key: self.arguments[key] for key in _PASSED_ON if key in self.arguments}
         more |= {"skip_reshape": True, "skip_output_reshape": True, "_inside_attn_wrapper": True}
-        if mask is not None:
-            mask = mask.to(q.dtype).expand(len(q), -1, q.shape[2], -1)
-        return attend(q, k, v, q.shape[1], mask=mask, **more)
+        return attend(q, k, v, q.shape[1], mask=None if mask is None else mask.to(q.dtype), **more)

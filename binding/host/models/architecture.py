@@ -54,7 +54,6 @@ class Inputs(NamedTuple):
 class Architecture:
     """One kind of network. A subclass fills `sites`, in the order in which they run."""
 
-    kind: ClassVar[str]
     is_cross: ClassVar[bool]  # the text is only read, as keys and values, and never updated
     sites: list[Site]
     default_layers: str  # where words are usually best located

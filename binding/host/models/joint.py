@@ -29,7 +29,6 @@ def _stages(network: nn.Module) -> dict[str, str]:
 
 
 class Joint(Architecture):
-    kind = "joint-attention transformer"
     is_cross = False
 
     def __init__(self, network: Any) -> None:

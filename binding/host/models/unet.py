@@ -21,7 +21,6 @@ from .architecture import (
 
 
 class UNet(Architecture):
-    kind = "UNet"
     is_cross = True
 
     def __init__(self, network: Any) -> None:

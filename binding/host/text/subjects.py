@@ -18,11 +18,14 @@ _GAPS = re.compile(r"\s*,[\s,]*")
 # Encoding once more per subject is for text encoders up to this size. The larger ones all belong
 # to models with joint attention, which have no use for it.
 _SMALL_ENCODER = 1.5e9
+# These name a subject, but attention to them does not find it.
+_NO_NOUNS = frozenset("one other another first second third".split())
+_PLAIN_OBJECT = 6  # words. A longer description is taken to have parts, even if none is listed.
 # Any other relation may put one subject over, on or in the other.
 _SIDE_BY_SIDE = frozenset(
     """next beside alongside near nearby facing opposite across side hands talking speaking
     chatting looking smiling staring greeting meeting chasing following dancing fighting arguing
-    walking""".split()
+    walking shaking""".split()
 )
 
 
@@ -33,19 +36,20 @@ def locate_cast(encoders: list[Encoded], spec: Spec, subjects: Sequence[Subject]
     def number(entity: Span) -> int | None:
         return next((i for i, s in enumerate(subjects) if s.noun.overlaps(entity)), None)
 
-    members = (
-        Member(
-            spec.text(s.noun), positions(s.noun), positions(*s.words), s.place, s.box, bool(s.parts)
-        )
-        for s in subjects
-    )
+    def member(subject: Subject) -> Member:
+        name, words = spec.text(subject.noun), positions(*subject.words)
+        noun = () if _NO_NOUNS.issuperset(word_keys(name)) else positions(subject.noun)
+        length = sum(len(word_keys(spec.text(span))) for span in subject.words)
+        has_parts = bool(subject.parts) or length > _PLAIN_OBJECT
+        return Member(name, noun, words, subject.place, subject.box, has_parts)
+
     links = []
     for relation in sorted(spec.relations):
         first, second, way = number(relation[0]), number(relation[2]), direction_of(spec, relation)
         may_overlap = _SIDE_BY_SIDE.isdisjoint(word_keys(spec.text(relation[1])))
         if first is not None and second is not None and first != second and (way or may_overlap):
             links.append(Link(first, second, way))
-    return Cast(tuple(members), tuple(links))
+    return Cast(tuple(map(member, subjects)), tuple(links))
 
 
 def encode_apart(clip: Clip, spec: Spec, subjects: Sequence[Subject]) -> list[Tensor]:
