@@ -88,7 +88,7 @@ def dense(family, model, conditioning, size, shares_seen, cfg):
                 keys, values = (split(to(text.to(dtype))) for to in (layer.to_k, layer.to_v))
                 own = (q @ keys.mT / q.shape[-1] ** 0.5).softmax(-1) @ values
                 lead = shares[:, number, None, :, None] - 0.5
-                weight = replacing * 2 * lead.relu() + (0.6 - replacing) * lead
+                weight = (replacing * 2 * lead.relu() + (0.6 - replacing) * lead) / 0.6
                 out[rows] += weight * (own - base)[rows]
         return out.transpose(1, 2).flatten(2).to(dtype)
 

@@ -28,6 +28,7 @@ _STATED, _ORDER = 400.0, 60.0
 # The weight of a subject's own encoding, and the most of it that replaces the full prompt. The
 # rest goes to its difference from the others', which says nothing of how many subjects there are.
 _OWN, _REPLACING = 0.6, 0.55
+_FOR_OBJECTS = 1 / _OWN  # a factor on both: a subject without parts is not lost so easily
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,8 @@ class Regions:
         """
         lead, replacing = shares - 1 / shares.shape[1], _REPLACING * (1 - 1 / max(cfg, 1))
         alone = lead.relu() / (1 - 1 / shares.shape[1])
-        return self._pushed * (replacing * alone + (_OWN - replacing) * lead)
+        scale = self._pushed * torch.where(self._has_parts, 1, _FOR_OBJECTS)
+        return scale * (replacing * alone + (_OWN - replacing) * lead)
 
     def _near(self, maps: Tensor) -> Tensor:
         """Maps spread over their surroundings, with a mean of 1."""
