@@ -71,11 +71,13 @@ def dense(family, model, conditioning, size, shares_seen, cfg):
         else:
             cells, first = -(-size[0] // patch) * -(-size[1] // patch), start
             is_site = k.shape[2] >= start + cells
-        shares = shares_seen.pop(0).flatten(2) if is_site else []
+        shares, near = (x.flatten(2) for x in shares_seen.pop(0)[:2]) if is_site else ([], [])
         rows = slice(-2, None)  # the host puts the positive last
         for number, member in enumerate(prepared.cast.members if is_site else ()):
             share = shares[:, number, None]
-            bias = torch.where(share > 0.5, gains.own, gains.rival) * (2 * share - 1)
+            bias = torch.where(share > 0.5, gains.own * near[:, number, None], gains.rival) * (
+                2 * share - 1
+            )
             for position in member.words:
                 word = position + tokens - length
                 logits[rows, :, first : first + cells, word] += bias
@@ -102,7 +104,7 @@ def assert_literal(monkeypatch, family, model=None, more=None, tolerance=2e-5, s
 
     def recording(tap, attention):
         changed = change(tap, attention)
-        seen.append(regions.resized(tap._part.state.shares, attention.layout.grid))
+        seen.append(tap._part.state.on(attention.layout.grid))
         return changed
 
     monkeypatch.setattr(regions._Sharing, "change", recording)

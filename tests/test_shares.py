@@ -86,16 +86,16 @@ def test_a_tall_figure_keeps_its_legs_beside_a_short_one():
 
 def test_subjects_that_touch_follow_attention_alone_and_are_never_pushed():
     found = regions(member("cat"), member("dog"), links=(Link(0, 1, None),))
-    assert not found.gains(found.start().shares, Gains(), 3).any()
+    assert not found.gains(found.start(), Gains(), 3).any()
     state = settled(found, blobs((1, 5), (9, 5)))
     assert drawn(state)[:3] + drawn(state)[-3:] == "000111"
-    assert found.gains(state.shares, Gains(), 3).max() == 0
+    assert found.gains(state, Gains(), 3).max() == 0
     assert not found.blend(state.shares, 3).any()
 
 
 def test_twins_in_a_picture_are_left_alone():
     found = regions(member("girl"), member("Girl"), has_prior=False)
-    assert not found.gains(settled(found, blobs((5, 1), (5, 9))).shares, Gains(), 3).any()
+    assert not found.gains(settled(found, blobs((5, 1), (5, 9))), Gains(), 3).any()
 
 
 edges = st.lists(st.integers(0, 100), min_size=2, max_size=2, unique=True).map(sorted)
@@ -125,4 +125,11 @@ def test_a_subject_with_no_noun_to_look_for_keeps_its_column_and_its_bias():
     found = regions(Member("one", (), (1,)), Member("other", (), (2,)))
     state = settled(found, blobs((5, 9), (5, 1)))
     assert drawn(state) == "001 001 001"
-    assert found.gains(state.shares, Gains(), 1).amax((0, 2, 3)).tolist() == pytest.approx([1, 1])
+    assert (found.gains(state, Gains(), 1).amax((0, 2, 3)) > 0).all()
+
+
+def test_an_object_gains_only_near_itself_and_a_figure_less_at_a_higher_cfg():
+    found = regions(member("ball"), member("girl", has_parts=True))
+    ball, girl = found.gains(settled(found, blobs((1, 1), (1, 9))), Gains(2, 4), 4)[0]
+    assert ball[1, 1] > 1.5 > 0.1 > ball[10, 1] >= 0
+    assert girl[1, 10] == pytest.approx(0.5, abs=0.01) == girl[10, 10]

@@ -42,8 +42,12 @@ class Gains:
 
 class State(NamedTuple):
     shares: Tensor  # (B, S, h, w); they sum to 1 over the members
+    near: Tensor  # (B, S, h, w), up to 1: how near a position is to where the member is drawn
     maps: Tensor | None = None  # (B, S, h, w), the running mean
     trust: Tensor | None = None  # (B, S, S), how well the maps tell two members apart
+
+    def on(self, grid: tuple[int, int]) -> "State":
+        return State(resized(self.shares, grid), resized(self.near, grid))
 
 
 class Regions:
@@ -68,7 +72,8 @@ class Regions:
         self._stated = (_STATED * (self.cues > Cue.ORDER)).to(device)
         self._first = (_ORDER * is_ordered).to(device)
         # A face says little about how far a figure reaches, so figures keep to their columns.
-        self._lasting = (_ORDER * (is_ordered & (has_parts[:, None] | has_parts))).to(device)
+        stays = has_parts[:, None] | has_parts | ~has_maps
+        self._lasting = (_ORDER * (is_ordered & stays)).to(device)
         self._pushed = (has_words & ~self.is_free)[:, None, None].to(device)
         self._has_parts = has_parts[:, None, None].to(device)
         self._sides = prior.sides.to(device)
@@ -78,7 +83,8 @@ class Regions:
 
     def start(self) -> State:
         """The prior alone."""
-        return State(self._shared((self._stated + self._first)[None], 0))
+        shares = self._shared((self._stated + self._first)[None], 0)
+        return State(shares, torch.ones_like(shares))
 
     def after(self, state: State, maps: Tensor) -> State:
         """The state once the nouns' maps (B, S, h, w) of a further model call are known."""
@@ -90,22 +96,19 @@ class Regions:
         logs = self._near(maps.square() * (state.shares + _ELSEWHERE)).log()
         lead = (logs[:, :, None] - logs[:, None]).clamp(-_SURE, _SURE)
         evidence = _SHARPNESS * lead * torch.maximum(trust, self._is_seeded)[..., None, None]
-        return State(
-            self._shared(self._stated + self._lasting * (1 - trust), evidence), maps, trust
-        )
+        shares = self._shared(self._stated + self._lasting * (1 - trust), evidence)
+        return State(shares, (logs - logs.amax((2, 3), keepdim=True)).exp(), maps, trust)
 
-    def gains(self, shares: Tensor, gains: Gains, cfg: float) -> Tensor:
+    def gains(self, state: State, gains: Gains, cfg: float) -> Tensor:
         """Each member's bias (B, S, h, w). Where shares are equal nothing is known or added.
 
-        A figure with parts has many words to gain. With a higher cfg on top, a second one appears.
+        A gain over a whole region invites a second copy of its subject. So an object gains only
+        near where it is. A face does not show that for a figure, whose gain falls with cfg instead.
         """
-        lead = shares * shares.shape[1] - 1
-        own = (
-            gains.own
-            * self._pushed
-            * torch.where(self._has_parts, gains.cfg / max(cfg, gains.cfg), 1)
-        )
-        return lead * torch.where(lead > 0, own / (shares.shape[1] - 1), gains.rival)
+        lead = state.shares * state.shares.shape[1] - 1
+        part = torch.where(self._has_parts, gains.cfg / max(cfg, gains.cfg), state.near)
+        own = gains.own * self._pushed * part / (state.shares.shape[1] - 1)
+        return lead * torch.where(lead > 0, own, gains.rival)
 
     def blend(self, shares: Tensor, cfg: float) -> Tensor:
         """The weight (B, S, h, w) of each member's own encoding.

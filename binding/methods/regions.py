@@ -151,7 +151,7 @@ class _Part:
     def fact(self, steps: int, of_steps: int) -> object:
         if not self.has_acted or self.state is None:
             return NoRegions.OTHER_TOKENS if self.has_misfit else NoRegions.NEVER_CALLED
-        shares, _, trust = _moved(self.state, torch.device("cpu"))
+        shares, _, _, trust = _moved(self.state, torch.device("cpu"))
         leads = shares.amax((0, 2, 3)) * shares.shape[1] - 1
         trusted = [False] * len(leads) if trust is None else (trust.amax(2).mean(0) > 0.5).tolist()
         cues = self.regions.cues.amax(1).tolist()
@@ -244,11 +244,11 @@ class _Sharing(Tap):
     def _effects(self, grid: tuple[int, int]) -> tuple[Bias, Tensor]:
         """The bias, and the weights (B, S, I) of the subjects' own encodings. Other rows get 0."""
         assert self._part.state is not None
-        regions, shares = self._part.regions, resized(self._part.state.shares, grid)
+        regions, state = self._part.regions, self._part.state.on(grid)
         cfg = self._method.run.cfg
-        both = shares.new_zeros(2, self._batch, *shares.shape[1:])
-        both[0, self._rows] = regions.gains(shares, self._method.gains, cfg)
-        both[1, self._rows] = regions.blend(shares, cfg)
+        both = state.shares.new_zeros(2, self._batch, *state.shares.shape[1:])
+        both[0, self._rows] = regions.gains(state, self._method.gains, cfg)
+        both[1, self._rows] = regions.blend(state.shares, cfg)
         gains, weights = self._method.request.strength * both.flatten(3)
         return Bias(gains, self._words), weights
 
