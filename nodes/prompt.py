@@ -6,7 +6,7 @@ from ..binding.extract import extract
 from ..binding.host.types import Clip, Conditioning
 from ..binding.methods.regions import NoRegions, bind
 from ..binding.spec import apply_edits
-from .reports import OWN_RESULT, Audience, awaiting
+from .reports import Audience, awaiting
 from .sockets import CATEGORY, SpecType, prompt_input
 from .wording import facts_text, reading_text
 
@@ -51,7 +51,7 @@ class BindPrompt(io.ComfyNode):
                 io.Conditioning.Output(tooltip="Use it as the sampler's positive."),
                 SpecType.Output(display_name="spec", tooltip="The prompt as it was read."),
             ],
-            hidden=OWN_RESULT,
+            not_idempotent=True,
         )
 
     @classmethod

@@ -11,7 +11,7 @@ from ..binding.host.sampling.method import Report, Request
 from ..binding.host.types import Patcher
 from ..binding.methods.rbind import Guided, with_rbind
 from .plot import plot_losses
-from .reports import OWN_RESULT, Audience, awaiting
+from .reports import Audience, awaiting
 from .sockets import CATEGORY, SettingsType
 from .wording import report_text
 
@@ -98,7 +98,7 @@ class ApplyRBind(io.ComfyNode):
             description="Makes any sampler node guide towards the bindings in its positive.",
             inputs=[_ksampler_inputs()[0], *_rbind_inputs()],
             outputs=[io.Model.Output(tooltip="Connect it to a sampler or guider node.")],
-            hidden=OWN_RESULT,
+            not_idempotent=True,
         )
 
     @classmethod

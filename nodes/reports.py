@@ -3,7 +3,6 @@
 import logging
 from typing import Any
 
-from comfy_api.latest import io
 from comfy_execution.utils import get_executing_context
 
 from ..binding.host.sampling.method import Report, Request
@@ -12,13 +11,14 @@ from .region_map import legend, region_maps
 from .wording import report_text
 
 EVENT = "semantic_binding.report"
-# For the schema of a node that makes an Audience. The host then never gives its cached result,
-# which names the node, to another node with the same inputs.
-OWN_RESULT = [io.Hidden.unique_id]
 
 
 class Audience:
-    """The node that is running now, as the listener of later runs."""
+    """The node that is running now, as the listener of later runs.
+
+    Its schema must be `not_idempotent`, or the host gives its cached result, which names this
+    node, to another node with the same inputs.
+    """
 
     def __init__(self) -> None:
         self._node = getattr(get_executing_context(), "node_id", None)

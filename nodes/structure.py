@@ -5,7 +5,7 @@ from comfy_api.latest import io, ui
 from ..binding.guidance.structure import MODES
 from ..binding.host.types import Clip, Conditioning, Patcher
 from ..binding.methods.structure import with_structure
-from .reports import OWN_RESULT, Audience, awaiting
+from .reports import Audience, awaiting
 from .sockets import CATEGORY
 from .wording import facts_text
 
@@ -40,7 +40,7 @@ class StructureDiffusion(io.ComfyNode):
                 io.Model.Output(tooltip="The same model. The sampler does not need it from here."),
                 io.Conditioning.Output(tooltip="Use it as the sampler's positive."),
             ],
-            hidden=OWN_RESULT,
+            not_idempotent=True,
         )
 
     @classmethod

@@ -149,7 +149,7 @@ def _guided(fact: Guided) -> Iterator[str]:
 
 
 def _shared(fact: Shared) -> Iterator[str]:
-    yield f"Regions acted in the first {fact.steps} of {fact.of_steps} steps."
+    yield f"Regions acted in {fact.steps} of {fact.of_steps} steps."
     if fact.kept_picture:
         yield "The run started from a picture, so no places were imposed on it."
     for number, subject in enumerate(fact.subjects, 1):

@@ -171,6 +171,9 @@ def test_bind_prompt_shows_its_regions_also_inside_a_subgraph(page):
     workflow = json.loads(demo.WORKFLOW.read_bytes())
     page.evaluate("(workflow) => app.loadGraphData(workflow)", workflow)
     widget(page, "SemBindPrompt", "edits", f'"{MARKUP} {next(SEEDS)}"')
+    page.evaluate(
+        "app.graph.nodes.forEach((n) => n.type === 'KSampler' && (n.widgets[2].value = 2))"
+    )
 
     def shows_regions():
         report = page.locator(".sembind-report:visible")
@@ -186,6 +189,8 @@ def test_bind_prompt_shows_its_regions_also_inside_a_subgraph(page):
       app.canvas.setGraph(subgraph);
     }""")
     shows_regions()
+    # The page logs this itself when a script makes a subgraph.
+    page.errors[:] = [text for text in page.errors if "graph that was never set up" not in text]
     assert page.evaluate("[window.ran, document.querySelector('img[src=x]')]") == [None, None]
 
 

@@ -495,3 +495,13 @@ def test_a_model_of_real_depth_gets_its_published_settings(name, changes, layers
     defaults = RECORDS[name].regions_for(architecture)
     assert (defaults.layers, (defaults.gains.own, defaults.gains.rival)) == (layers, gains)
     assert defaults.source
+
+
+@pytest.mark.parametrize(
+    ("until", "sampler", "steps"), [(1, "euler", 3), (1, "dpm_2", 3), (0.3, "euler", 2)]
+)
+def test_the_report_counts_the_steps_in_which_regions_acted(until, sampler, steps, shown):
+    arguments, _ = both("SD3", size=(4, 4), steps=5, sampler_name=sampler)
+    (early,) = nodes.ConditioningSetTimestepRange().set_range(arguments["positive"], 0, until)
+    stock(arguments | {"positive": early + arguments["negative"]})
+    assert shown[0].startswith(f"Regions acted in {steps} of 5 steps.")

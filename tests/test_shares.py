@@ -5,7 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from semantic_binding.binding.guidance.cast import Cast, Link, Member
-from semantic_binding.binding.guidance.regions import Gains, Regions
+from semantic_binding.binding.guidance.maps import Layout
+from semantic_binding.binding.guidance.regions import Gains, Regions, noun_maps
 from semantic_binding.binding.spec.model import Box
 
 LEFT, RIGHT, ABOVE = (0, -1), (0, 1), (-1, 0)
@@ -133,3 +134,16 @@ def test_an_object_gains_only_near_itself_and_a_figure_less_at_a_higher_cfg():
     ball, girl = found.gains(settled(found, blobs((1, 1), (1, 9))), Gains(2, 4), 4)[0]
     assert ball[1, 1] > 1.5 > 0.1 > ball[10, 1] >= 0
     assert girl[1, 10] == pytest.approx(0.5, abs=0.01) == girl[10, 10]
+
+
+@pytest.mark.parametrize("grid", [(3, 5), (64, 40), (1, 90)])
+def test_a_nouns_map_shows_where_the_picture_attends_to_it(grid):
+    """The picture's right part looks at the first noun, and its left part at the second."""
+    layout, keys = Layout(grid, 3, 4, 4 + grid[0] * grid[1]), 4 * torch.eye(8)
+    is_right = (torch.arange(grid[1]) > grid[1] / 2).expand(grid).flatten()
+    q = torch.cat([keys[:4], keys[torch.where(is_right, 1, 2)]])[None, None]
+    k = torch.cat([keys[:4], keys[7].expand(len(is_right), -1)])[None, None]
+    (maps,) = noun_maps(q, k, None, layout, torch.eye(3)[1:])
+    assert maps.shape[1] <= 22 >= maps.shape[2]
+    assert maps[0, :, -1].min() > 1 > maps[0, :, 0].max()
+    assert maps[1, :, 0].min() > 1 > maps[1, :, -1].max()

@@ -16,6 +16,7 @@ from .maps import Layout
 
 WINDOW = 0.6  # of the way from noise to picture; after that, who wears what is settled
 _SIDE = 32  # regions are worked out on a grid of at most this
+_READ_SIDE = 22  # and maps are read on one of at most this, since they are blurred anyway
 _MARK = 1024.0  # keeps faint attention above the smallest numbers of fp16
 _KEEP = 0.4  # of the running mean of the maps
 # How far a noun's attention is spread, as a share of the side. Clothes hang below a face.
@@ -135,9 +136,10 @@ def noun_maps(q: Tensor, k: Tensor, mask: Tensor | None, layout: Layout, nouns: 
 
     It is the output of one fused attention, on a coarse grid, whose values mark the nouns.
     """
-    stride = -(-max(layout.grid) // _SIDE)
+    stride = -(-max(layout.grid) // _READ_SIDE)
     at = torch.arange(layout.start, layout.image.stop, device=q.device).view(layout.grid)
-    at = at[::stride, ::stride]
+    down, right = ((side - 1) % stride // 2 for side in layout.grid)
+    at = at[down::stride, right::stride]
     if mask is not None:
         mask = (mask if mask.shape[2] == 1 else mask[:, :, at.flatten()]).to(q.dtype)
     marks = k.new_zeros(k.shape[2], max(k.shape[3], len(nouns)))

@@ -146,10 +146,11 @@ class _Part:
         self.marks = marks.to(device)
         self.state: State | None = None
         self.read_at: float | None = None  # the noise level of the last maps
-        self.has_acted = self.has_misfit = False
+        self.acted_at: set[float] = set()
+        self.has_misfit = False
 
-    def fact(self, steps: int, of_steps: int) -> object:
-        if not self.has_acted or self.state is None:
+    def fact(self, sigmas: list[float]) -> object:
+        if not self.acted_at or self.state is None:
             return NoRegions.OTHER_TOKENS if self.has_misfit else NoRegions.NEVER_CALLED
         shares, _, _, trust = _moved(self.state, torch.device("cpu"))
         leads = shares.amax((0, 2, 3)) * shares.shape[1] - 1
@@ -164,7 +165,9 @@ class _Part:
         ]
         if leads.max() < 1e-3:
             return NoRegions.NOT_TOLD_APART
-        return Shared(subjects, shares, steps, of_steps, not self.has_prior)
+        # A model call belongs to the last step that starts at or above its noise level.
+        steps = len({max(sum(start >= at for start in sigmas[:-1]), 1) for at in self.acted_at})
+        return Shared(subjects, shares, steps, len(sigmas) - 1, not self.has_prior)
 
 
 class _Regions(Method):
@@ -194,8 +197,7 @@ class _Regions(Method):
 
     def finish(self, samples: Tensor) -> None:
         run, cpu = self.run, torch.device("cpu")
-        steps = int((run.sigmas[:-1] > self._end).sum()), len(run.sigmas) - 1
-        run.record(self.request, *(part.fact(*steps) for part in self.parts))
+        run.record(self.request, *(part.fact(run.sigmas.tolist()) for part in self.parts))
         if run.sigmas[-1] > 0:
             states = [part.state and _moved(part.state, cpu) for part in self.parts]
             paused = _Paused(_Paused.sample_of(samples), self.parts[0].has_prior, states)
@@ -234,7 +236,8 @@ class _Sharing(Tap):
         if layout.grid not in self._by_grid:
             self._by_grid[layout.grid] = self._effects(layout.grid)
         bias, weights = self._by_grid[layout.grid]
-        part.has_acted = True
+        if part.read_at is not None:
+            part.acted_at.add(part.read_at)
         is_blended = part.apart and not part.regions.is_free.all()
         return attention.biased(bias).blended(part.apart if is_blended else [], weights)
 
