@@ -498,7 +498,7 @@ def test_a_model_of_real_depth_gets_its_published_settings(name, changes, layers
 
 
 @pytest.mark.parametrize(
-    ("until", "sampler", "steps"), [(1, "euler", 3), (1, "dpm_2", 3), (0.3, "euler", 2)]
+    ("until", "sampler", "steps"), [(1, "euler", 3), (1, "heun", 3), (0.3, "euler", 2)]
 )
 def test_the_report_counts_the_steps_in_which_regions_acted(until, sampler, steps, shown):
     arguments, _ = both("SD3", size=(4, 4), steps=5, sampler_name=sampler)
