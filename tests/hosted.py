@@ -4,7 +4,6 @@ import comfy.samplers
 import nodes
 import torch
 from semantic_binding.binding.guidance.presets import PRESETS, Settings, make_plan
-from semantic_binding.binding.guidance.terms import TERMS
 from semantic_binding.binding.host.attention.reading import KEY, ReadingPass
 from semantic_binding.binding.host.autograd.gradient import GradientPass
 from semantic_binding.binding.host.models import architecture_of
@@ -101,9 +100,9 @@ def positive_targets(guider):
     return bound_in(own_conds(guider, "positive")).targets
 
 
-def gradients(model, conditioning, latents, sigma=0.8, layers=None, weight=1, frugal=False):
+def gradients(model, conditioning, latents, sigma=0.8, layers=None, weights=None, frugal=False):
     """The gradient and the paper's three losses at each latent."""
-    settings = Settings({term.name: weight for term in TERMS})
+    settings = Settings(weights or {})
     plan = make_plan(PRESETS["paper"], 1, settings, 1, family_of(model).default_step)
 
     def use(guider, options):

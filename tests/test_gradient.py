@@ -5,6 +5,7 @@ import pytest
 import torch
 from hosted import bound, distance, during_sampling, gradients, latent, reading_pass
 from semantic_binding.binding.errors import BindingError
+from semantic_binding.binding.guidance.terms import TERMS
 from semantic_binding.binding.host.text.conditioning import KEY
 from tiny import FAMILIES, UNETS, build, tiny_clip, tiny_model
 
@@ -108,7 +109,7 @@ def test_fp16_gradients_neither_underflow_nor_overflow(weight):
         half = build("SD15", dtype=torch.float16)
     conditioning, x = bound(tiny_clip("SD15")), [latent(half)]
     ((expected, _),) = gradients(tiny_model("SD15"), conditioning, x)
-    ((actual, _),) = gradients(half, conditioning, x, weight=weight)
+    ((actual, _),) = gradients(half, conditioning, x, weights={term.name: weight for term in TERMS})
     assert distance(actual / weight, expected) < 0.1
 
 

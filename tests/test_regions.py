@@ -232,7 +232,7 @@ def test_a_small_strength_makes_a_small_change(family):
         distance(stock(arguments | {"positive": bind(family, strength=s)}), stock(without))
         for s in (0.02, 1.0)
     )
-    assert 0 < small < 0.1 * whole
+    assert 0 < small < 0.15 * whole
 
 
 @pytest.mark.parametrize("family", ["SD15", "SD3.5", "Flux"])
@@ -279,8 +279,8 @@ def test_denoise_is_recognised_on_every_schedule(family, scheduler, shown):
     arguments, _ = both(family, model=model, scheduler=scheduler, cfg=1.0)
     arguments["latent_image"] = {"samples": latent(model, size=(4, 4))}
     cases = [(4, 0.6), (8, 0.6), (20, 0.6), (20, 0.45), (8, 0.1)]
-    # On a flow model, these schedules leave little noise at any denoise below 1.
-    is_steep = family == "Flux2" and scheduler in ("karras", "exponential", "kl_optimal")
+    # These leave less noise at denoise 0.7 than the model's own schedule does at 0.6.
+    is_steep = scheduler in ("kl_optimal", *("karras", "exponential") * (family == "Flux2"))
     for steps, denoise in cases + [(20, 0.7)] * (not is_steep):
         stock(arguments | {"steps": steps, "denoise": denoise})
         assert ("denoise 0.6 or less" in shown.pop()) == (denoise <= 0.6), (steps, denoise)

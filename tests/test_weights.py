@@ -204,7 +204,7 @@ def test_a_bf16_model_has_nearly_the_fp32_gradient():
     with torch.inference_mode():
         half = build("SD3", dtype=torch.bfloat16)
     (actual, _), (expected, _) = (
-        gradients(m, bound(tiny_clip("SD3")), [latent(m)], weights=(0, 1, 1, 0))[0]
+        gradients(m, bound(tiny_clip("SD3")), [latent(m)], weights={"focus": 0})[0]
         for m in (half, tiny_model("SD3"))
     )
     assert torch.cosine_similarity(actual.flatten(), expected.flatten(), 0) > 0.98
