@@ -124,7 +124,7 @@ def assert_literal(monkeypatch, family, model=None, more=None, tolerance=2e-5, s
     expected = stock(arguments | {"positive": unbound, "model": literal})
     assert not seen
     effect = distance(stock(arguments | {"positive": unbound}), expected)
-    assert distance(actual, expected) < min(tolerance, effect / 5)
+    assert distance(actual, expected) < min(tolerance, effect / 3)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

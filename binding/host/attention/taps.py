@@ -102,6 +102,7 @@ def tapped(call: ModelCall, taps: Sequence[Tap], backend: Backend | None = None)
     if sites or backend:
         options[OVERRIDE] = tapping.override
     with ExitStack() as stack:
+        stack.callback(vars(tapping).clear)  # it and the options hold each other, and tensors
         for site in sites:
             if (other := call.architecture.replaced(site, options)) is not None:
                 call.architecture.replace(site, options, partial(tapping.around, site, other))
