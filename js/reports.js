@@ -96,6 +96,9 @@ const EVENTS = {
 app.registerExtension({
   name: "semantic-binding.reports",
   setup() {
+    // A tab may become the active one some time after its graph has been loaded.
+    let shown;
+    app.extensionManager.workflow.$subscribe(() => shown !== (shown = results()) && show());
     const queuePrompt = api.queuePrompt;
     api.queuePrompt = function (number, prompt, ...rest) {
       const job = { graph: prompt.output, results: results(), changed: new Set(), reached: new Set() };
