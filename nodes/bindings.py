@@ -6,8 +6,8 @@ import folder_paths
 from comfy_api.latest import io
 
 from ..binding.extract import EXTRACTORS, extract
-from ..binding.host.text.conditioning import encode
 from ..binding.host.types import Clip, Conditioning
+from ..binding.methods.regions import offer
 from ..binding.spec import Spec, apply_edits, to_text
 from .sockets import CATEGORY, SpecType, prompt_input, shown, spec_outputs
 
@@ -93,4 +93,4 @@ class EncodeBindings(io.ComfyNode):
     def execute(
         cls, clip: Clip, spec: Spec, conditioning: Conditioning | None = None
     ) -> io.NodeOutput:
-        return io.NodeOutput(encode(clip, spec, conditioning))
+        return io.NodeOutput(offer(clip, spec, conditioning))

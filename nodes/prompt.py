@@ -8,7 +8,8 @@ from ..binding.methods.regions import NoRegions, bind
 from ..binding.spec import apply_edits
 from .reports import Audience, awaiting
 from .sockets import CATEGORY, SpecType, prompt_input
-from .wording import facts_text, reading_text
+from .wording import facts_text
+from .wording.reading import reading_text
 
 
 class BindPrompt(io.ComfyNode):

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 from semantic_binding.binding.errors import BindingError
 from semantic_binding.binding.host.text.conditioning import KEY
-from semantic_binding.binding.host.text.tokens import locate_prompt, locate_targets
+from semantic_binding.binding.host.text.targets import locate_targets
+from semantic_binding.binding.host.text.tokens import locate_prompt
 from semantic_binding.binding.spec import Span, Spec, find_words
 from tiny import WIDTH, tiny_clip
 

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -69,10 +70,11 @@ class Shared:
 
 @dataclass(frozen=True, eq=False)
 class Prepared:
-    """What Bind Prompt leaves in a conditioning."""
+    """What the regions need of a prompt, kept in a conditioning."""
 
     cast: Cast
     apart: list[Tensor]  # per subject (1, t, C): the prompt encoded without the other subjects
+    paused: deque["_Paused"] = field(default_factory=lambda: deque(maxlen=16))
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,32 +99,49 @@ class _Paused:
 class RegionsRequest(Request):
     order = 20
     strength: float
-    paused: deque[_Paused] = field(default_factory=lambda: deque(maxlen=16))
 
     def start(self, run: Run) -> Sequence[Method]:
         lists = [name for name in run.guider.conds if "negative" not in name]
         conds = [cond for cond in run.conds(*lists) if self in carried(cond)]
-        own = [(c, b) for c in conds for b in c.get(KEY, ()) if b.prepared_by(self)]
-        live = [
-            (cond, bindings) for cond, bindings in own if bindings.holds_for(cond["cross_attn"])
-        ]
-        paused = next((p for p in reversed(self.paused) if p.goes_on_in(run)), None)
-        end = run.sampling.percent_to_sigma(WINDOW)
-        if not live:
-            why = NoRegions.CHANGED if own else NoRegions.BOUND_AGAIN
-            why = why if conds else NoRegions.NOT_POSITIVE
-        elif paused is None and (origin := origin_of(run)) is Origin.SETTLED_PICTURE:
-            why = NoRegions.SECOND_PASS
-        elif len(run.sigmas) < 2 or run.sigmas[0] <= end:
-            why = NoRegions.TOO_LATE
-        else:
-            has_prior = paused.has_prior if paused else origin is Origin.NOISE
-            parts = [_Part(run, c, b.offset, b.prepared_by(self), has_prior) for c, b in live]
-            for part, state in zip(parts, paused.states if paused else (), strict=False):
-                part.state = state and _moved(state, run.noise.device)
-            return [_Regions(run, self, parts, end)]
-        run.record(self, why)
+        if own := _prepared_by(self, conds):
+            return _start(run, self, self.strength, own)
+        run.record(self, NoRegions.BOUND_AGAIN if conds else NoRegions.NOT_POSITIVE)
         return ()
+
+
+_ON_OFFER = RegionsRequest(1.0)  # no conditioning brings it: another method may take it up
+_Own = list[tuple[Cond, Bindings, Prepared]]
+
+
+def offered_regions(run: Run, request: Request, strength: float) -> Sequence[Method]:
+    """Regions in another method's name, for the prompts that Bind Prompt does not govern."""
+    own = _prepared_by(_ON_OFFER, run.conds("positive"))
+    return _start(run, request, strength, own) if own else ()
+
+
+def _prepared_by(request: Request, conds: list[Cond]) -> _Own:
+    return [(c, b, p) for c in conds for b in c.get(KEY, ()) if (p := b.prepared_by(request))]
+
+
+def _start(run: Run, request: Request, strength: float, own: _Own) -> Sequence[Method]:
+    live = [(cond, b, prepared) for cond, b, prepared in own if b.holds_for(cond["cross_attn"])]
+    pauses = live[0][2].paused if live else deque()
+    paused = next((p for p in reversed(pauses) if p.goes_on_in(run)), None)
+    end = run.sampling.percent_to_sigma(WINDOW)
+    if not live:
+        why = NoRegions.CHANGED
+    elif paused is None and (origin := origin_of(run)) is Origin.SETTLED_PICTURE:
+        why = NoRegions.SECOND_PASS
+    elif len(run.sigmas) < 2 or run.sigmas[0] <= end:
+        why = NoRegions.TOO_LATE
+    else:
+        has_prior = paused.has_prior if paused else origin is Origin.NOISE
+        parts = [_Part(run, cond, b.offset, prepared, has_prior) for cond, b, prepared in live]
+        for part, state in zip(parts, paused.states if paused else (), strict=False):
+            part.state = state and _moved(state, run.noise.device)
+        return [_Regions(run, request, strength, parts, end, pauses)]
+    run.record(request, why)
+    return ()
 
 
 class _Part:
@@ -171,8 +190,17 @@ class _Part:
 
 
 class _Regions(Method):
-    def __init__(self, run: Run, request: RegionsRequest, parts: list[_Part], end: float) -> None:
-        self.run, self.request, self.parts, self._end = run, request, parts, end
+    def __init__(
+        self,
+        run: Run,
+        request: Request,
+        strength: float,
+        parts: list[_Part],
+        end: float,
+        pauses: deque[_Paused],
+    ) -> None:
+        self.run, self.request, self.strength, self.parts = run, request, strength, parts
+        self._end, self._pauses = end, pauses
         defaults = run.family.regions_for(run.architecture)
         self.gains, sites = defaults.gains, run.architecture.choose(defaults.layers)
         self.located_at = {(site.block, site.depth) for site in sites}
@@ -201,7 +229,7 @@ class _Regions(Method):
         if run.sigmas[-1] > 0:
             states = [part.state and _moved(part.state, cpu) for part in self.parts]
             paused = _Paused(_Paused.sample_of(samples), self.parts[0].has_prior, states)
-            self.request.paused.append(paused)
+            self._pauses.append(paused)
 
 
 class _Sharing(Tap):
@@ -252,7 +280,7 @@ class _Sharing(Tap):
         both = state.shares.new_zeros(2, self._batch, *state.shares.shape[1:])
         both[0, self._rows] = regions.gains(state, self._method.gains, cfg)
         both[1, self._rows] = regions.blend(state.shares, cfg)
-        gains, weights = self._method.request.strength * both.flatten(3)
+        gains, weights = self._method.strength * both.flatten(3)
         return Bias(gains, self._words), weights
 
 
@@ -264,20 +292,33 @@ def bind(
     listener: Listener | None = None,
 ) -> tuple[Conditioning, list[object]]:
     """The encoded prompt, which brings regions to any sampler if there is anything to do."""
-    subjects, rest = spec.subjects[:MAX_SUBJECTS], spec.subjects[MAX_SUBJECTS:]
-    if strength == 0 or not subjects:
-        why = NoRegions.NO_SUBJECT if strength else NoRegions.STRENGTH_IS_0
+    if why := NoRegions.STRENGTH_IS_0 if strength == 0 else _needless(spec):
         return encode(clip, spec, annotate), [why]
-    if len(subjects) == 1 and not (subjects[0].place or subjects[0].box):
-        return encode(clip, spec, annotate), [NoRegions.ONE_SUBJECT]
-    request, apart = RegionsRequest(strength, listener=listener), encode_apart(clip, spec, subjects)
+    request = RegionsRequest(strength, listener=listener)
+    is_chunked = annotate is None and is_parted_by_break(spec)
+    encoded = encode(clip, spec, annotate, is_chunked, partial(_prepare, clip, request))
+    rest = [spec.text(subject.noun) for subject in spec.subjects[MAX_SUBJECTS:]]
+    return conditioning_with(encoded, request), [TooManySubjects(rest)] if rest else []
 
-    def prepare(bindings: Bindings, encoders: list[Encoded]) -> Bindings:
-        return bindings.carrying(request, Prepared(locate_cast(encoders, spec, subjects), apart))
 
-    encoded = encode(clip, spec, annotate, annotate is None and is_parted_by_break(spec), prepare)
-    facts = [TooManySubjects([spec.text(subject.noun) for subject in rest])] if rest else []
-    return conditioning_with(encoded, request), [*facts]
+def offer(clip: Clip, spec: Spec, annotate: Conditioning | None = None) -> Conditioning:
+    """The encoded prompt, which samples as usual until a method asks for its regions."""
+    if _needless(spec):
+        return encode(clip, spec, annotate)
+    return encode(clip, spec, annotate, prepare=partial(_prepare, clip, _ON_OFFER))
+
+
+def _needless(spec: Spec) -> NoRegions | None:
+    if not spec.subjects:
+        return NoRegions.NO_SUBJECT
+    first, *others = spec.subjects
+    return None if others or first.place or first.box else NoRegions.ONE_SUBJECT
+
+
+def _prepare(clip: Clip, request: Request, bindings: Bindings, encoders: list[Encoded]) -> Bindings:
+    spec, subjects = bindings.spec, bindings.spec.subjects[:MAX_SUBJECTS]
+    prepared = Prepared(locate_cast(encoders, spec, subjects), encode_apart(clip, spec, subjects))
+    return bindings.carrying(request, prepared)
 
 
 def _moved(state: State, device: torch.device) -> State:

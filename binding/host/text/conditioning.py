@@ -11,7 +11,8 @@ from ...errors import BindingError
 from ...guidance.targets import Targets
 from ...spec import Spec
 from ..types import Clip, Cond, Conditioning
-from .tokens import Chunks, Encoded, locate_prompt, locate_targets, tokenize
+from .targets import locate_targets
+from .tokens import Chunks, Encoded, locate_prompt, tokenize
 
 KEY = "semantic_bindings"
 NO_BINDINGS = (

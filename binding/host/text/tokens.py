@@ -8,10 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ...errors import BindingError
-from ...guidance.targets import Relation, Targets, Word, Words
-from ...spec import Span, Spec
-from ...spec.directions import direction_of
-from ...spec.words import WordIndex
+from ...spec import Span
 from ..types import Clip
 from .alignment import align, align_in_template, byte_text, t5_text
 
@@ -51,35 +48,6 @@ def tokenize(clip: Clip, prompt: str, is_chunked: bool = False) -> tuple[str, di
     each = [clip.tokenize(block, return_word_ids=True) for block in blocks]
     joined = {key: [chunk for found in each for chunk in found[key]] for key in tokens}
     return BREAK.sub(lambda match: " " * len(match[0]), prompt), joined
-
-
-def locate_targets(encoders: list[Encoded], spec: Spec) -> tuple[Targets, tuple[str, ...]]:
-    """The spec in positions of the conditioning, and notes for the report."""
-    index, notes = WordIndex(spec.prompt), list(spec.notes)
-
-    def words(span: Span) -> Words:
-        found = [
-            Word(spec.text(word), tuple(sorted({p for e in encoders for p in e.within(word)})))
-            for word in index.spans[slice(*index.bounds(span))]
-        ]
-        kept = tuple(word for word in found if word.positions)
-        if not kept:
-            notes.append(f'Skipped "{spec.text(span)}": the text encoder has no token for it.')
-        return kept
-
-    entities = {span: found for span in sorted(spec.entities) if (found := words(span))}
-    number = {span: i for i, span in enumerate(entities)}
-    attributes: dict[int, Words] = {}
-    for entity, span in sorted(spec.attributes):
-        if entity in number and (found := words(span)):
-            attributes[number[entity]] = attributes.get(number[entity], ()) + found
-    relations = [
-        Relation(number[first], found, number[second], direction_of(spec, (first, span, second)))
-        for first, span, second in sorted(spec.relations)
-        if first in number and second in number and (found := words(span))
-    ]
-    targets = Targets(tuple(entities.values()), tuple(attributes.items()), tuple(relations))
-    return targets, tuple(notes)
 
 
 def locate_prompt(clip: Clip, prompt: str, tokens: dict[str, Chunks], length: int) -> list[Encoded]:
