@@ -1,4 +1,4 @@
-"""Training examples of the two worlds."""
+"""Training examples of the three worlds."""
 
 import random
 import re
@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from . import characters, scenes
+from . import characters, counts, scenes
 
 SHUFFLED_SHARE = 0.85  # captions whose colours are dealt out at random: the fault to be mended
 EMPTY_SHARE = 0.1
@@ -24,7 +24,8 @@ class Example:
 
 
 def shapes_example(rng: random.Random) -> Example:
-    scene = scenes.random_scene(rng, rng.choice([1, 2, 2, 2, 3, 3]))
+    kinds = scenes.random_caption(rng, rng.choice([1, 2, 2, 2, 3, 3])).things
+    scene = scenes.random_scene(rng, kinds)
     caption = "" if rng.random() < EMPTY_SHARE else _describe(rng, scene)
     named = {word: scenes.mask_of(t) for t in scene for word in (t.colour, t.shape)}
     looks = {at: named[word] for at, word in enumerate(caption.split(), 1) if word in named}
@@ -40,6 +41,22 @@ def _describe(rng: random.Random, scene: list[scenes.Thing]) -> str:
         relation = rng.choice([r for r in scenes.RELATIONS if scene[0].is_placed(r, scene[1])])
     things = tuple(zip(colours, (thing.shape for thing in scene), strict=True))
     return str(scenes.Caption(things, relation))
+
+
+def counts_example(rng: random.Random) -> Example:
+    """Here it is the number that is mostly dealt out at random. The colours are true."""
+    others = rng.randrange(2)
+    things = counts.random_caption(rng, rng.randint(1, 4 - others), others).things
+    scene = scenes.random_scene(rng, things, gap=1)  # equal objects that touch cannot be counted
+    if rng.random() < SHUFFLED_SHARE:
+        things = things[:1] * rng.randint(1, 4 - others) + things[len(things) - others :]
+    caption = "" if rng.random() < EMPTY_SHARE else str(counts.Caption(things))
+    looks = {}
+    for at, word in enumerate(caption.split(), 1):
+        named = [t for t in scene if word in (t.colour, t.shape, counts.PLURALS[t.shape])]
+        if named:
+            looks[at] = np.any([*map(scenes.mask_of, named)], 0)
+    return Example(caption, scenes.draw(scene), looks)
 
 
 def training_caption(rng: random.Random) -> characters.Caption:

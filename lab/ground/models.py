@@ -23,7 +23,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from . import characters, scenes
+from . import characters, counts, scenes
 
 WEIGHTS = Path(__file__).parent / "weights"
 PATCH = 4
@@ -34,7 +34,7 @@ _T5_SIZES = {"d_model": 512, "d_ff": 1024, "num_heads": 6, "num_layers": 8}
 
 @dataclass(frozen=True)
 class Recipe:
-    world: ModuleType  # `scenes` or `characters`
+    world: ModuleType  # `scenes`, `counts` or `characters`
     joint: bool  # an MMDiT; otherwise a UNet
     grounded: bool  # trained to point each word's attention at its object
     tokens: int = 77  # in joint attention every padding token costs as much as an image position
@@ -42,7 +42,6 @@ class Recipe:
     t5: bool = False  # a frozen real text encoder, in place of one that is trained with the model
     true_captions: bool = False
     seed: int = 0
-    rbind_step: float | None = None  # tuned for `balanced`, with `dev.py bench quality --tune`
 
     @property
     def layers(self) -> str:
@@ -55,9 +54,11 @@ class Recipe:
 
 
 RECIPES = {
-    "unet_grounded": Recipe(scenes, joint=False, grounded=True, rbind_step=4.0),
-    "unet": Recipe(scenes, joint=False, grounded=False, rbind_step=0.3),
-    "mmdit": Recipe(scenes, joint=True, grounded=True, tokens=16, steps=5000, rbind_step=0.4),
+    "unet_grounded": Recipe(scenes, joint=False, grounded=True),
+    "unet": Recipe(scenes, joint=False, grounded=False),
+    "mmdit": Recipe(scenes, joint=True, grounded=True, tokens=16, steps=5000),
+    "counts_unet": Recipe(counts, joint=False, grounded=True, tokens=16, steps=3000),
+    "counts_mmdit": Recipe(counts, joint=True, grounded=True, tokens=16, steps=3000),
     "characters_unet": Recipe(characters, joint=False, grounded=True, steps=5000),
     "characters_mmdit": Recipe(characters, joint=True, grounded=True, tokens=40, steps=5000),
     "characters_t5": Recipe(characters, joint=False, grounded=False, tokens=56, t5=True),
@@ -222,11 +223,4 @@ def load(name: str) -> tuple[Any, Any, Any]:
         load_device=comfy.model_management.get_torch_device(),
         offload_device=comfy.model_management.unet_offload_device(),
     )
-    if recipe.rbind_step:
-        patcher.model_options["semantic_binding_family"] = {
-            "name": f"proving-ground {'MMDiT' if recipe.joint else 'UNet'}",
-            "layers": recipe.layers,
-            "step": recipe.rbind_step,
-            "step_rule": "gradient",
-        }
     return patcher, clip, comfy.sd.VAE(sd={"pixel_space_vae": torch.tensor(1.0)})

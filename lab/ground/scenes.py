@@ -2,6 +2,7 @@
 
 import random
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
@@ -61,8 +62,7 @@ class Caption:
 
     @classmethod
     def parse(cls, text: str) -> "Caption":
-        text = " ".join(text.lower().rstrip(". ").split())
-        match = re.fullmatch(_CAPTION, text)
+        match = re.fullmatch(_CAPTION, text := tidied(text))
         if not match:
             raise ValueError(
                 f'The proving-ground models cannot draw "{text}". They know prompts such as '
@@ -71,6 +71,10 @@ class Caption:
                 f"Relations: {', '.join(RELATIONS)}."
             )
         return cls(tuple(re.findall(_THING, text)), match["relation"])
+
+
+def tidied(text: str) -> str:
+    return " ".join(text.lower().rstrip(". ").split())
 
 
 def random_caption(rng: random.Random, count: int) -> Caption:
@@ -90,14 +94,13 @@ def captions(kind: str, count: int, tuning: bool) -> list[Caption]:
     return found
 
 
-def random_scene(rng: random.Random, count: int) -> list[Thing]:
-    """`count` objects that do not overlap, on a four-pixel grid."""
-    kinds = random_caption(rng, count).things
+def random_scene(rng: random.Random, kinds: Sequence[tuple[str, str]], gap: int = 0) -> list[Thing]:
+    """Objects on a four-pixel grid, at least `gap` pixels apart."""
     places = range(0, SIDE - SIZE + 1, 4)
     while True:
         scene = [Thing(*kind, rng.choice(places), rng.choice(places)) for kind in kinds]
-        gaps = (max(abs(a.top - b.top), abs(a.left - b.left)) for a, b in combinations(scene, 2))
-        if all(gap >= SIZE for gap in gaps):
+        steps = (max(abs(a.top - b.top), abs(a.left - b.left)) for a, b in combinations(scene, 2))
+        if all(step >= SIZE + gap for step in steps):
             return scene
 
 

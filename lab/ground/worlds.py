@@ -1,4 +1,4 @@
-"""What the demo and the benchmark need of either world."""
+"""What the demo and the benchmark need of any world."""
 
 from typing import Any
 
@@ -6,13 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import characters, figures, judge, scenes
+from .models import RECIPES
 
 Caption = scenes.Caption | characters.Caption
 
 
 def world_of(model: str) -> Any:
     """The module with its SETS, `captions` and Caption."""
-    return characters if model.startswith("characters") else scenes
+    return RECIPES[model].world
 
 
 def verdict(picture: NDArray[np.floating], caption: Caption) -> tuple[bool, bool]:
