@@ -77,7 +77,7 @@ const EVENTS = {
   },
   executed(job, { node, output }) {
     if (!NODES.includes(job.graph[node]?.class_type)) return;
-    Object.assign(resultOf(job, node), { text: output?.text?.join("\n"), awaits: output?.awaits });
+    Object.assign(resultOf(job, node), { text: output?.text?.join("\n"), awaits: output?.awaits?.[0] });
   },
   "semantic_binding.report"(job, report) {
     Object.assign(resultOf(job, report.node), { awaits: true, unused: false }).runs.set(report.sampler, report);

@@ -7,8 +7,10 @@ from comfy_execution.utils import get_executing_context
 
 from ..binding.host.sampling.method import Report, Request
 from ..binding.methods.regions import Shared
+from ..binding.spec import Spec
 from .region_map import legend, region_maps
-from .wording import report_text
+from .wording import facts_text, report_text
+from .wording.reading import reading_text
 
 EVENT = "semantic_binding.report"
 
@@ -47,3 +49,14 @@ class Audience:
 def awaiting(text: str = "") -> dict[str, Any]:
     """The `ui` of a node whose work is done in a sampler, which should send it a report."""
     return {"text": [text], "awaits": [True]}
+
+
+def prompt_ui(spec: Spec, edits: str, facts: list[object], awaits: bool) -> dict[str, Any]:
+    """The `ui` of Bind Prompt. Its editor draws the reading from `source`, so it shows `brief`."""
+    brief = facts_text(facts)
+    return {
+        "text": ["\n".join(filter(None, [brief, reading_text(spec)]))],
+        "brief": [brief],
+        "source": [{"prompt": spec.prompt, "edits": edits}],
+        "awaits": [awaits],
+    }
