@@ -11,10 +11,10 @@ from comfy.patcher_extension import WrappersMP, add_wrapper_with_key, copy_neste
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ...errors import BindingError
 from ...guidance.maps import mean_map
 from ..models.architecture import Architecture, Site, block_names
 from ..models.families import family_of
+from ..refusal import NoGradient
 from ..types import Cond, Executor, Options, Patcher
 from .calls import ModelCall
 from .kernels import Backend
@@ -50,18 +50,18 @@ class Reader(Tap):
             raise AllRead
 
     def misfit(self, site: Site, expected: str, found: str) -> None:
-        raise BindingError(
-            f"Semantic Binding expected {expected} in {site.block} but found {found}. "
-            "Use a single-frame latent, and remove any node that merges or adds tokens."
+        raise NoGradient(
+            f"it expected {expected} in {site.block} but found {found}",
+            "Use a single-frame latent, and remove any node that merges or adds tokens.",
         )
 
     def mean(self) -> Tensor:
         """R-Bind's A, (B, h, w, T): the mean over heads and layers, in fp32."""
         if self._unread:
-            raise BindingError(
-                "Semantic Binding could not read the attention of "
-                f"{', '.join(block_names(self._unread))}: another model patch skips or replaces "
-                "it. Remove that patch, or choose other layers in R-Bind Settings."
+            raise NoGradient(
+                f"it could not read the attention of {', '.join(block_names(self._unread))}, "
+                "which another model patch skips or replaces",
+                "Remove that patch, or choose other layers in R-Bind Settings.",
             )
         return mean_map(self._totals, len(self.reads))
 

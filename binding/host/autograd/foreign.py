@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_any_only, tree_map_only
 
-from ...errors import BindingError
+from ..refusal import NoGradient
 
 
 class _OrdinaryTensors(TorchFunctionMode):
@@ -56,10 +56,9 @@ def adapted(options: dict[str, Any]) -> dict[str, Any]:
 def _replace(kind: str, key: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     out = call_foreign(function, *args, **kwargs)
     if isinstance(out, Tensor) and args[0].requires_grad and not out.requires_grad:
-        raise BindingError(
-            f"R-Bind cannot take a gradient through the {kind} patch on {key}, which uses an "
-            "attention back end with no backward. Start ComfyUI with "
-            "--use-pytorch-cross-attention, or remove that patch."
+        raise NoGradient(
+            f"the {kind} patch on {key} uses an attention back end with no backward",
+            "Start ComfyUI with --use-pytorch-cross-attention, or remove that patch.",
         )
     return out
 

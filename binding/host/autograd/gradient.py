@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import comfy.model_management
@@ -11,9 +11,9 @@ from comfy.cli_args import args as host_arguments
 from comfy.ldm.modules.attention import attention_pytorch
 from torch import Tensor
 
-from ...errors import BindingError
 from ..attention.kernels import OVERRIDE
 from ..attention.reading import Call, Forward, ReadingPass, own_call
+from ..refusal import NoGradient
 from ..swap import swapped
 from ..types import Cond, Options
 from .foreign import ChainedAttention, adapted, call_foreign
@@ -31,15 +31,21 @@ class GradientPass:
 
     def __init__(self, reading: ReadingPass) -> None:
         self._reading, self._patcher, self._model = reading, reading.patcher, reading.patcher.model
-        self._network = Differentiable(self._model.diffusion_model)
         self._footprint = Footprint(self._model, reading.architecture, reading.sites[-1])
         self._chained: dict[int, ChainedAttention] = {}
         self.frugal = False
 
+    @cached_property
+    def _network(self) -> Differentiable:
+        return Differentiable(self._model.diffusion_model)
+
     def gradient(
         self, cond: Cond, objective: Objective, x: Tensor, sigma: Tensor, options: Options
     ) -> tuple[Tensor, Tensor] | None:
-        """The gradient, shaped as x, and the loss's parts. None outside the cond's time range."""
+        """The gradient, shaped as x, and the loss's parts. None outside the cond's time range.
+
+        Raises NoGradient where none can be had.
+        """
         parts: list[Tensor] = []
 
         def differentiate(forward: Forward, call: Call) -> Tensor:
@@ -116,8 +122,8 @@ def _autograd() -> Iterator[None]:
             raise
 
 
-def _blocked(cause: str) -> BindingError:
-    return BindingError(
-        f"R-Bind cannot take a gradient through this model ({cause}). Remove other nodes' "
-        "model patches one at a time, or update ComfyUI."
+def _blocked(cause: str) -> NoGradient:
+    return NoGradient(
+        f"no gradient passes through it ({cause})",
+        "Remove other nodes' model patches one at a time, or update ComfyUI.",
     )

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.grad import conv2d_input
 
-from ...errors import BindingError
+from ..refusal import NoGradient
 from ..swap import swapped
 from .foreign import call_foreign
 
@@ -132,10 +132,10 @@ def _other(name: str, layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tenso
     return _run(layer, x, *args, **kwargs)
 
 
-def _refusal(name: str, layer: nn.Module, reason: str) -> BindingError:
-    return BindingError(
-        f"R-Bind cannot take a gradient through {name} ({type(layer).__qualname__}): {reason}. "
-        "Load the model with a stock or GGUF loader, and leave out the node that changes it."
+def _refusal(name: str, layer: nn.Module, reason: str) -> NoGradient:
+    return NoGradient(
+        f"its layer {name} ({type(layer).__qualname__}) has no gradient, as {reason}",
+        "Load the model with a stock or GGUF loader, and leave out the node that changes it.",
     )
 
 

@@ -24,7 +24,7 @@ from ..models.architecture import Architecture
 from ..models.families import family_of
 from ..types import Cond, Executor, Guider, Options, Patcher
 from .method import Fact, Method, Report, Request
-from .samplers import with_step_hook
+from .samplers import Steps
 
 
 class Run:
@@ -35,6 +35,7 @@ class Run:
     mask: Tensor | None  # of inpainting
     options: Options
     is_full: bool  # it starts at the model's highest noise level
+    unmovable: str | None  # the sampler's name, if no method's `move` will be called
 
     def __init__(self, guider: Guider, requests: Iterable[Request]) -> None:
         self.guider, self.patcher = guider, guider.model_patcher
@@ -66,6 +67,10 @@ class Run:
     @property
     def cfg(self) -> float:
         return float(getattr(self.guider, "cfg1", self.guider.cfg))  # DualCFGGuider has two
+
+    def noise_level(self, call: ModelCall) -> float:
+        """A call's sigma. Under the usual samplers, this does not wait for the device."""
+        return self._steps.level(call.sigma)
 
     def conds(self, *names: str) -> list[Cond]:
         """Those of some of the guider's lists, or of all."""
@@ -104,18 +109,19 @@ class Run:
         mask: Tensor | None,
         *rest: Any,
     ) -> Any:
-        sampler = executor.class_obj
+        self._steps = steps = Steps(executor.class_obj, sigmas)
+        self.unmovable, callback = steps.unmovable, steps.counting(callback)
         self.sigmas, self.noise, self.latent, self.mask = sigmas, noise, latent, mask
         self.options, self.is_full = extra["model_options"], Sampler().max_denoise(guider, sigmas)
         self._tell_copies_apart()
         self._methods = [method for request in self.report.facts for method in request.start(self)]
-        if movers := [method for method in self._methods if method.moves]:
+        if not self.unmovable and (movers := [m for m in self._methods if m.moves]):
 
             def move(*step: Any) -> None:
                 for method in movers:
                     method.move(*step)
 
-            sampler = with_step_hook(sampler, move)
+            sampler = steps.hooked(move, self.sampling)
             executor = WrapperExecutor(sampler.sample, sampler, executor.wrappers, executor.idx)
         for method in self._methods:
             noise = method.start_noise(noise)
@@ -154,9 +160,10 @@ class Run:
             # With several GPUs, each has its own copy of the network.
             is_own = executor.class_obj is self.patcher.model
             architecture = self.architecture if is_own else architecture_of(executor.class_obj)
-            c = more | {"c_crossattn": text, "transformer_options": copy_nested_dicts(options)}
+            c = more | {"c_crossattn": text, "transformer_options": options}
             call = ModelCall(architecture, x, sigma, c, self.family.pads_left)
             if taps := self.taps(call):
+                c["transformer_options"] = copy_nested_dicts(options)
                 with tapped(call, taps):
                     return executor(x, sigma, concat, text, control, call.options, **more)
         return executor(x, sigma, concat, text, control, options, **more)
