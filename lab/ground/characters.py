@@ -16,6 +16,8 @@ FURS = {
     "pig": (1.0, 0.2, 0.5),
     "bird": (-0.3, 0.7, 1.0),
 }
+# Faces that no model knows. A LoRA gives each to the noun "cat".
+FACES = {"mint": (0.1, 1.0, 0.0), "lilac": (0.1, -0.1, 1.0)}
 BACKGROUNDS = {None: BACKGROUND, "black": (-1.0, -1.0, -1.0), "teal": (-1.0, -0.1, -0.1)}
 VERBS = ("riding", "hugging")
 SETS = ("different", "same", "places", "three", "overlap", "scene")
@@ -186,7 +188,7 @@ def draw(scene: list[Figure], background: str | None = None) -> NDArray[np.float
     picture = np.full((SIDE, SIDE, 3), BACKGROUNDS[background], np.float32)
     for figure, letters in zip(scene, visible(scene), strict=True):
         picture[letters == "h"] = COLOURS[figure.who.hat]
-        picture[letters == "f"] = FURS[figure.who.noun]
+        picture[letters == "f"] = (FURS | FACES)[figure.who.noun]
         picture[letters == "e"] = -1
         picture[letters == "c"] = COLOURS[figure.who.coat]
     return picture

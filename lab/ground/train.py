@@ -4,8 +4,9 @@ import argparse
 import math
 import random
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -35,8 +36,8 @@ class Batch:
     regions: Tensor  # (B, h, w, T): where each colour word and noun should look
 
 
-def batches(recipe: models.Recipe, clip: Any) -> Iterator[Batch]:
-    rng, grid = random.Random(recipe.seed), scenes.SIDE // models.PATCH
+def examples_of(recipe: models.Recipe) -> Callable[[], examples.Example]:
+    rng = random.Random(recipe.seed)
     pool = [examples.training_caption(rng) for _ in range(_FROZEN_CAPTIONS if recipe.t5 else 0)]
 
     def example() -> examples.Example:
@@ -44,6 +45,14 @@ def batches(recipe: models.Recipe, clip: Any) -> Iterator[Batch]:
             return examples.shapes_example(rng)
         caption = rng.choice(pool) if pool else examples.training_caption(rng)
         return examples.characters_example(rng, caption, recipe.true_captions)
+
+    return example
+
+
+def batches(
+    recipe: models.Recipe, clip: Any, example: Callable[[], examples.Example]
+) -> Iterator[Batch]:
+    grid = scenes.SIDE // models.PATCH
 
     def ids(captions: Iterable[str]) -> Tensor:
         chunks = (next(iter(clip.tokenize(caption).values()))[0] for caption in captions)
@@ -89,7 +98,11 @@ def initialise(parts: nn.Module) -> None:
             side = torch.arange(math.isqrt(table.shape[1]), dtype=torch.float32)
             angles = torch.cartesian_prod(side, side) @ torch.randn(2, table.shape[2] // 2) * 0.6
             table.copy_(torch.cat([angles.sin(), angles.cos()], 1))
-    for module in parts.get_submodule("text").modules():
+    allow_gradients(parts.get_submodule("text"))
+
+
+def allow_gradients(text_encoder: nn.Module) -> None:
+    for module in text_encoder.modules():
         if isinstance(module, nn.LayerNorm):  # the host's CLIP adds its residuals in place
             module.register_forward_pre_hook(lambda _, args: args[0].clone())
 
@@ -124,7 +137,7 @@ def train(name: str, steps: int) -> dict[str, Tensor]:
     current = parts.state_dict()
     average = {key: value.clone() for key, value in current.items()}
     update_average = get_ema_multi_avg_fn(0.99)
-    for step, batch in zip(range(steps), batches(recipe, clip), strict=False):
+    for step, batch in enumerate(islice(batches(recipe, clip, examples_of(recipe)), steps)):
         denoising, grounding = batch_loss(recipe, model, batch)
         parts.zero_grad()
         (denoising + GROUNDING_WEIGHT * grounding if recipe.grounded else denoising).backward()
