@@ -8,7 +8,7 @@ from itertools import combinations
 import numpy as np
 from numpy.typing import NDArray
 
-from .scenes import BACKGROUND, COLOURS, SIDE
+from .scenes import BACKGROUND, COLOURS, SIDE, tidied
 
 FURS = {
     "cat": (1.0, 0.1, -0.7),
@@ -92,8 +92,7 @@ class Caption:
 
     @classmethod
     def parse(cls, text: str) -> "Caption":
-        text = " ".join(text.lower().rstrip(". ").split())
-        match = re.fullmatch(_CAPTION, text)
+        match = re.fullmatch(_CAPTION, text := tidied(text))
         if not match:
             raise ValueError(
                 f'The character models cannot draw "{text}". They know prompts such as "a cat '

@@ -20,7 +20,7 @@ from ...binding.host.attention.calls import ModelCall
 from ...binding.host.attention.reading import Reader
 from ...binding.host.attention.taps import tapped
 from ...binding.host.models import architecture_of
-from . import examples, models, scenes
+from . import counts, examples, models, scenes
 from .muon import Muon
 
 BATCH = 32
@@ -43,6 +43,8 @@ def examples_of(recipe: models.Recipe) -> Callable[[], examples.Example]:
     def example() -> examples.Example:
         if recipe.world is scenes:
             return examples.shapes_example(rng)
+        if recipe.world is counts:
+            return examples.counts_example(rng)
         caption = rng.choice(pool) if pool else examples.training_caption(rng)
         return examples.characters_example(rng, caption, recipe.true_captions)
 
