@@ -1,5 +1,6 @@
 """The text form, edits and the editor's actions."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -331,3 +332,9 @@ def test_the_text_form_of_a_repeated_prompt_grows_linearly():
     assert len(to_text(spec)) < 3 * len(spec.prompt)
     assert apply_edits(Spec(spec.prompt), to_text(spec)) == spec
     assert "not in the prompt" in apply_edits(spec, "- cube@[201]").notes[0]
+
+
+def test_entities_that_applied_lines_add_or_bind_are_chosen():
+    read = replace(BASE, chosen=frozenset())
+    edits = 'bear: small\nsmall ball > chasing > ball\nred hair\nhair@"blue hair": red\n- blue hair'
+    assert {*map(read.text, apply_edits(read, edits).chosen)} == {"bear", "red hair"}

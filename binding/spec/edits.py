@@ -34,7 +34,9 @@ def apply_edits(spec: Spec, edits: str) -> Spec:
             raise BindingError(
                 f"Line {statement.line} of the edits passes the limit of {MAX_ENTITIES} entities."
             )
-    return replace(spec, notes=(*spec.notes, *dict.fromkeys(notes)))
+    return replace(
+        spec, notes=(*spec.notes, *dict.fromkeys(notes)), chosen=spec.chosen & spec.entities
+    )
 
 
 def _locate(spec: Spec, index: WordIndex, statement: Statement) -> list[list[Span]]:
@@ -77,7 +79,7 @@ def _add(spec: Spec, statement: Statement, places: list[list[Span]]) -> Spec:
 def _entity_at(spec: Spec, span: Span) -> tuple[Spec, Span]:
     """The entity that some words touch ("bear" in "teddy bear"), or a new one."""
     entity = max((e for e in spec.entities if e.overlaps(span)), default=span)
-    return replace(spec, entities=spec.entities | {entity}), entity
+    return replace(spec, entities=spec.entities | {entity}, chosen=spec.chosen | {entity}), entity
 
 
 def set_entity(spec: Spec, span: Span) -> Spec:
@@ -91,6 +93,7 @@ def set_entity(spec: Spec, span: Span) -> Spec:
     return replace(
         spec,
         entities=frozenset(map(moved, spec.entities)) | {span},
+        chosen=frozenset(map(moved, spec.chosen)) | {span},
         attributes=frozenset((e, a) for e, a in attributes if not e.overlaps(a)),
         relations=frozenset((s, r, o) for s, r, o in relations if s != o),
     )

@@ -68,6 +68,9 @@ class Spec:
     # For relations whose direction, or lack of one, is not what their words suggest.
     directions: frozenset[tuple[Relation, Direction | None]] = frozenset()
     notes: tuple[str, ...] = field(default=(), compare=False)
+    # Entities that the user's edits have added or bound. R-Bind guides them even if no subject
+    # owns them. They are no part of the text form.
+    chosen: frozenset[Span] = field(default=frozenset(), compare=False)
 
     def text(self, span: Span) -> str:
         return self.prompt[span.start : span.end]
