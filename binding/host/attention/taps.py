@@ -1,7 +1,7 @@
 """Taps: reading or changing the attention at some of a network's sites."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -78,6 +78,10 @@ class Tap:
     reads: Collection[Site] = ()
     values: Tensor | None = None  # (B, T, C), added to the text that cross-attention's values read
 
+    def installed(self) -> AbstractContextManager[object]:
+        """Whatever else the tap puts on the network, for the length of the call."""
+        return nullcontext()
+
     def change(self, attention: Attention) -> Attention:
         return attention
 
@@ -103,6 +107,8 @@ def tapped(call: ModelCall, taps: Sequence[Tap], backend: Backend | None = None)
         options[OVERRIDE] = tapping.override
     with ExitStack() as stack:
         stack.callback(vars(tapping).clear)  # it and the options hold each other, and tensors
+        for tap in taps:
+            stack.enter_context(tap.installed())
         for site in sites:
             if (other := call.architecture.replaced(site, options)) is not None:
                 call.architecture.replace(site, options, partial(tapping.around, site, other))
