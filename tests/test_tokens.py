@@ -172,7 +172,7 @@ def test_annotating_finds_the_text_and_keeps_the_conditioning(clip):
     ]
 
 
-@pytest.mark.parametrize("other", ["a fluffy cube left of a red crimson ball", PROMPT + " too", ""])
+@pytest.mark.parametrize("other", ["a fluffy cube left of a red crimson ball", "a red cube", ""])
 def test_annotating_refuses_another_text(clip, other):
     with pytest.raises(BindingError, match="does not hold"):
         bound(clip, conditioning=plain(clip, other))

@@ -16,13 +16,20 @@ _ALIGNED = 8  # fused kernels want q, k and v equally wide, and a multiple of th
 
 
 class Layout(NamedTuple):
-    """Where an attention's queries hold the image. Its keys start with the text."""
+    """Where an attention's queries hold the image, and its keys the text."""
 
     grid: tuple[int, int]
     tokens: int
     start: int = 0  # of the image
     joint_length: int | None = None  # where the text and the image share one sequence
     is_open: bool = False  # reference images follow
+    text_at: int | list[int] = 0  # where the text starts, or each token if images interrupt it
+    is_causal: bool = False  # the text never sees the image, which alone is in the queries
+
+    @property
+    def text(self) -> slice | list[int]:
+        at = self.text_at
+        return slice(at, at + self.tokens) if isinstance(at, int) else at
 
     @property
     def image(self) -> slice:
@@ -31,7 +38,8 @@ class Layout(NamedTuple):
     @property
     def lengths(self) -> tuple[int, int]:
         """Of the queries and the keys."""
-        return (self.joint_length or self.image.stop, self.joint_length or self.tokens)
+        queries = None if self.is_causal else self.joint_length
+        return (queries or self.image.stop, self.joint_length or self.tokens)
 
     def holds(self, queries: int, keys: int) -> bool:
         return (queries, keys) == self.lengths or (self.is_open and queries >= self.lengths[0])
@@ -94,14 +102,15 @@ def widened(
     """
     groups = 0 if bias is None else bias.gains.shape[1]
     count = max(2 * groups + -2 * groups % _ALIGNED, _ALIGNED)
-    more_q, more_k, more_v = q.new_zeros(3, len(q), 1, q.shape[2], count).unbind()
-    more_v[:, :, : layout.tokens, 0] = 1
+    more_q, more_k, more_v = (q.new_zeros(len(q), 1, x.shape[2], count) for x in (q, k, v))
+    more_v[:, :, layout.text, 0] = 1
     if bias is not None:
         # Each side takes the root of the scale, which keeps both within fp16's precise range.
         gains, words = (x.mT[:, None] * q.shape[-1] ** 0.25 for x in (bias.gains, bias.words))
-        there, back, text = slice(groups), slice(groups, 2 * groups), slice(layout.tokens)
-        more_q[:, :, layout.image, there] = more_k[:, :, layout.image, back] = gains
-        more_k[:, :, text, there] = more_q[:, :, text, back] = words
+        there, back, words = slice(groups), slice(groups, 2 * groups), words.to(q.dtype)
+        more_q[:, :, layout.image, there], more_k[:, :, layout.text, there] = gains, words
+        if not layout.is_causal:
+            more_k[:, :, layout.image, back], more_q[:, :, layout.text, back] = gains, words
 
     def with_more(x: Tensor, more: Tensor) -> Tensor:
         return torch.cat([x, more.expand(-1, x.shape[1], -1, -1)], -1)
@@ -116,7 +125,7 @@ def text_weights(
 
     It is the softmax over the text keys alone, times the `share` (B, H, I) that the text gets.
     """
-    parts = (q[:, :, layout.image], k[:, :, : layout.tokens], share, mask)
+    parts = (q[:, :, layout.image], k[:, :, layout.text], share, mask)
     if share is None:
         return cross_map(*parts)
     # Recomputing this small softmax is cheaper than keeping it for every head of every block.
@@ -126,7 +135,7 @@ def text_weights(
 def text_part(mask: Tensor | None, layout: Layout, bias: Bias | None) -> Tensor | None:
     """What is added to the logits from the image to the text."""
     if mask is not None:
-        mask = (mask if mask.shape[2] == 1 else mask[:, :, layout.image])[..., : layout.tokens]
+        mask = (mask if mask.shape[2] == 1 else mask[:, :, layout.image])[..., layout.text]
     if bias is None:
         return mask
     return bias.dense() if mask is None else bias.dense() + mask

@@ -11,14 +11,14 @@ from ..errors import BindingError
 from ..guidance.structure import Structure, conjunction_structure, is_conjunction, values_structure
 from ..host.attention.calls import ModelCall
 from ..host.attention.taps import Attention, Blend, Tap
-from ..host.models import architecture_of
+from ..host.models import architecture_of, contexts
 from ..host.models.architecture import Site
 from ..host.models.families import family_of
 from ..host.sampling.joining import carried, conditioning_with, model_with
 from ..host.sampling.method import Listener, Method, Request
 from ..host.sampling.run import Run
-from ..host.text.conditioning import KEY, NO_BINDINGS, live_bindings
-from ..host.text.phrases import encode_phrases
+from ..host.text.conditioning import KEY, NO_BINDINGS, Bindings, live_bindings
+from ..host.text.phrases import Alone, encode_phrases
 from ..host.types import Clip, Cond, Conditioning, Patcher
 
 MAX_PHRASES = 64
@@ -31,6 +31,21 @@ class Phrases:
     mode: str
     used: list[str]
     count: int
+
+
+@dataclass(frozen=True, eq=False)
+class _Prepared:
+    alone: Alone
+    mode: str
+    strength: float
+
+    def structure(self, run: Run, cond: Cond, bindings: Bindings) -> Structure:
+        texts = [(bindings.encoded[:1], cond), *self.alone.texts]
+        full, *alone = contexts(run.patcher, run.architecture, texts)
+        changes, written = self.alone.changes(full, alone)
+        if self.mode == "conjunction":
+            return conjunction_structure(changes, written, self.strength)
+        return values_structure(changes, self.strength)
 
 
 class Structured(Enum):
@@ -50,14 +65,15 @@ class StructureRequest(Request):
         for cond in conds:
             own = tuple(bindings for bindings in cond.get(KEY, ()) if bindings.prepared_by(self))
             live = live_bindings(cond["cross_attn"], own)
-            parts += [(cond, bindings.offset, bindings.prepared_by(self)) for bindings in live]
+            parts += [(cond, bindings) for bindings in live]
         if not parts:
             is_kept = any(b.prepared_by(self) for cond in conds for b in cond.get(KEY, ()))
             lost = conds and not is_kept
             run.record(self, Structured.BOUND_AGAIN if lost else Structured.NOT_WIRED)
             return ()
         _check(run.patcher)
-        return [_StructureDiffusion(run, self, parts)]
+        found = [(c, b.offset, b.prepared_by(self).structure(run, c, b)) for c, b in parts]
+        return [_StructureDiffusion(run, self, found)]
 
 
 @dataclass
@@ -88,19 +104,29 @@ class _StructureDiffusion(Method):
 class _Sequences(Tap):
     def __init__(self, call: ModelCall, changes: Tensor, is_own: Tensor, weight: float) -> None:
         """`changes` (1 + k, T, C) are those to the values and to each further sequence of keys."""
-        self.values, self._keys, self._weight = changes[0] * is_own, changes[1:], weight * is_own
-        self.changes = set(call.architecture.sites if len(self._keys) else ())
+        self._values, self._keys, self._weight = changes[0] * is_own, changes[1:], weight * is_own
+        self._text = call.c["c_crossattn"]
+        if call.architecture.patches_values:
+            self.values = self._values
+        is_done = self.values is not None and not len(self._keys)
+        self.changes = set(() if is_done else call.architecture.sites)
 
     def change(self, attention: Attention) -> Attention:
         """Eq. 6: the mean of the outputs for the full prompt's keys and each phrase's."""
-        keys = attention.k + attention.projected(self._keys, "to_k")[:, None]
+        if self.values is None:  # a transformer, whose keys pass through a norm
+            attention = replace(
+                attention, v=attention.v + attention.projected(self._values, "to_v")
+            )
+            keys = [attention.projected(self._text + change, "to_k") for change in self._keys]
+        else:
+            keys = [*attention.k + attention.projected(self._keys, "to_k")[:, None]]
         blends = (Blend(k, attention.v, self._weight) for k in keys)
         return replace(attention, blends=(*attention.blends, *blends))
 
     def misfit(self, site: Site, expected: str, found: str) -> None:
         raise BindingError(
-            "StructureDiffusion's conjunction mode cannot follow a patch that changes the "
-            "prompt's length or batch. Set mode to values, or remove that patch."
+            "StructureDiffusion cannot follow a patch that changes the prompt's length or batch. "
+            f"{'Remove' if self.values is None else 'Set mode to values, or remove'} that patch."
         )
 
 
@@ -122,14 +148,12 @@ def with_structure(
         for bindings in live_bindings(tensor, extra.get(KEY, ())):
             spec, structure = bindings.spec, None
             if strength and (phrases := sorted(spec.phrases)[:MAX_PHRASES]):
-                changes, written = encode_phrases(clip, bindings, phrases)
-                if mode == "conjunction" or (mode == "auto" and is_conjunction(spec)):
-                    used, structure = (
-                        "conjunction",
-                        conjunction_structure(changes, written, strength),
-                    )
-                else:
-                    used, structure = "values", values_structure(changes, strength)
+                used = (
+                    mode if mode != "auto" else "conjunction" if is_conjunction(spec) else "values"
+                )
+                structure = _Prepared(
+                    encode_phrases(clip, bindings, extra, phrases), used, strength
+                )
                 prepared.append(Phrases(used, [*map(spec.text, phrases)], len(spec.phrases)))
             marked.append(bindings.carrying(request, structure))
         out.append([tensor, extra | {KEY: tuple(marked)} if marked else extra])
@@ -139,8 +163,9 @@ def with_structure(
 
 
 def _check(model: Patcher) -> None:
-    if not architecture_of(model).is_cross:
+    if not (architecture := architecture_of(model)).takes_other_text:
+        why = "rewrites its text at every step" if architecture.is_cross else "has joint attention"
         raise BindingError(
-            f"StructureDiffusion needs cross-attention, and {family_of(model).name} has joint "
-            "attention. Remove this node and use R-Bind KSampler, which works on this model."
+            f"StructureDiffusion needs plain cross-attention, and {family_of(model).name} {why}. "
+            "Remove this node, and use Bind Prompt or R-Bind KSampler, which work on this model."
         )

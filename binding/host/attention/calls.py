@@ -1,6 +1,7 @@
 """One call of the model, and which rows of its batch are whose."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
@@ -25,8 +26,14 @@ class ModelCall:
 
     @property
     def inputs(self) -> Inputs:
-        size, tokens = (self.x.shape[-2], self.x.shape[-1]), self.c["c_crossattn"].shape[1]
-        return Inputs(len(self.x), size, tokens, bool(self.c.get("ref_latents")))
+        size, tokens = (self.x.shape[-2], self.x.shape[-1]), self.architecture.tokens(self.c)
+        return Inputs(len(self.x), size, tokens, bool(self.c.get("ref_latents")), self.c)
+
+    @cached_property
+    def is_paired(self) -> bool:
+        """Whether the text has each token twice, as NegPip encodes it: a key, then a value."""
+        text = self.c["c_crossattn"].abs()
+        return text[:, ::2].equal(text[:, 1::2])
 
     def rows_of(self, cond: Cond) -> slice | None:
         """The batch has one equal chunk per cond, in no fixed order."""
@@ -42,8 +49,8 @@ class ModelCall:
         The host pads some contexts, and repeats those of unequal length to a common multiple.
         None if the call's text is neither.
         """
-        length, tokens = cond["cross_attn"].shape[1], self.inputs.tokens
+        own = {key: part.cond for key, part in cond["model_conds"].items()}
+        length, tokens = self.architecture.tokens(own), self.inputs.tokens
+        offset += length - cond["cross_attn"].shape[1] if self.pads_left else 0
         values = F.pad(values, (offset, length - offset - values.shape[-1]))
-        if self.pads_left and tokens >= length:
-            return F.pad(values, (tokens - length, 0))
         return None if tokens % length else values.tile(tokens // length)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from ...guidance.maps import (
     text_weights,
     widened,
 )
-from ..models.architecture import Site
+from ..models.architecture import Projection, Site
 from ..swap import swapped
 from ..types import Options
 from .calls import ModelCall
@@ -47,6 +47,7 @@ class Attention:
     mask: Tensor | None  # additive
     bias: Bias | None = None
     blends: tuple[Blend, ...] = ()
+    is_paired: bool = False  # see ModelCall.is_paired
 
     def rows(self, rows: slice) -> tuple[Tensor, Tensor, Tensor | None]:
         """q, k and the mask of a part of the batch."""
@@ -65,10 +66,11 @@ class Attention:
         blends = (Blend(k[i], v[i], weights[:, i, :, None], False) for i in range(len(texts)))
         return replace(self, blends=(*self.blends, *blends))
 
-    def projected(self, text: Tensor, layer: Literal["to_k", "to_v"]) -> Tensor:
+    def projected(self, text: Tensor, layer: Projection) -> Tensor:
         """The keys or values that a cross-attention site makes of other text (B, T, C)."""
-        project = getattr(self.site.module, layer)
-        return split_heads(project(text.to(self.q.dtype)), self.q.shape[-1])
+        if self.is_paired:
+            text = text[:, int(layer == "to_v") :: 2].repeat_interleave(2, 1)
+        return self.site.project(text.to(self.q.dtype), layer, self.q.shape[-1])
 
 
 class Tap:
@@ -132,6 +134,8 @@ class _Tapping:
         """The host calls this for every attention."""
         site, self._site = self._site, None
         kernels = Kernels(self._backend or backend, self._other, kwargs)
+        if site is not None and self._call.architecture.is_prelude(self._call.inputs, args[0]):
+            site, self._site = None, site
         if site is None:
             return kernels.stock(q, *args, **kwargs)
         k, v, heads, *rest = args if len(args) > 2 else (*args, kwargs.pop("heads"))
@@ -174,6 +178,9 @@ class _Tapping:
         layout = self._call.architecture.layout(inputs, options)
         changers = [tap for tap in self._taps if site in tap.changes]
         readers = [tap for tap in self._taps if site in tap.reads]
+        is_paired = not layout.joint_length and 2 * k.shape[2] == layout.tokens
+        if is_paired := is_paired and self._call.is_paired:  # doubled keys give the same output
+            k, v = k.repeat_interleave(2, 2), v.repeat_interleave(2, 2)
         if len(q) != inputs.batch or not layout.holds(q.shape[2], k.shape[2]):
             sizes = "{} x {} tokens in a batch of {}".format
             found = sizes(q.shape[2], k.shape[2], len(q))
@@ -182,7 +189,7 @@ class _Tapping:
             return stock(q, k, v)
         if (group := q.shape[1] // k.shape[1]) > 1:  # grouped queries
             k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
-        attention = Attention(site, layout, q, k, v, mask)
+        attention = Attention(site, layout, q, k, v, mask, is_paired=is_paired)
         for tap in changers:
             attention = tap.change(attention)
         compute = _joint if layout.joint_length else _cross

@@ -1,12 +1,18 @@
 """The kinds of network, one file each, and the table of families."""
 
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor
+
 from ...errors import BindingError
 from ..types import Patcher
 from .architecture import Architecture
+from .cross import Cross
 from .joint import Joint
 from .unet import UNet
 
-KINDS: tuple[type[Architecture], ...] = (UNet, Joint)
+KINDS: tuple[type[Architecture], ...] = (UNet, Joint, Cross)
 
 
 def architecture_of(model: Patcher) -> Architecture:
@@ -17,6 +23,19 @@ def architecture_of(model: Patcher) -> Architecture:
             return kind(model.diffusion_model)
     raise BindingError(
         f"Semantic Binding does not support the {type(model.model_config).__name__} architecture. "
-        "Load a model of the kind of SD1.5, SD2, SDXL, SD3, Flux, Chroma, Z-Image, Qwen-Image or "
-        "Krea 2. Or sample this one with CLIP Text Encode and the stock KSampler."
+        "Sample this model with CLIP Text Encode and the stock KSampler, or load one of those in "
+        "the pack's docs/models.md."
     )
+
+
+def contexts(
+    model: Patcher, architecture: Architecture, texts: Iterable[Sequence[Any]]
+) -> list[Tensor]:
+    """Pairs of an encoded text and its dict, as a loaded model's sites would read them.
+
+    There are none for a model whose sites read only the sampler's text.
+    """
+    if not architecture.takes_other_text:
+        return []
+    like = (model.load_device, model.model.manual_cast_dtype or model.model.get_dtype())
+    return [architecture.context(text.to(*like), extra) for text, extra in texts]

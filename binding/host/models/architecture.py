@@ -1,20 +1,23 @@
 """What the rest of the pack knows about a network: where it attends to the text."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from ...errors import BindingError
-from ...guidance.maps import Layout
+from ...guidance.maps import Layout, split_heads
 from ..types import Options
 
+_Row = TypeVar("_Row")
 _TERM = re.compile(r"(?:([a-z]+)[ .]*)?(?:(\d{1,9})(?:\.(\d{1,9})| *- *(\d{1,9}) *(%)?)?)?")
 
 # Values kept for a backward pass, per token and channel of a block's input.
 KEPT_BY_RESIDUAL, KEPT_BY_TRANSFORMER = 6, 30
+
+Projection = Literal["to_k", "to_v"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,12 +27,16 @@ class Site:
     stage: str
     index: int  # of its block in the stage
     depth: int  # inside that block
-    module: Any  # the first attention that this module computes is the site's
+    module: Any  # the first attention that it computes, after any prelude, is the site's
     named_only: bool = False  # "all", numbers and percentages pass over it
 
     @property
     def block(self) -> str:
         return f"{self.stage}.{self.index}"
+
+    def project(self, text: Tensor, layer: Projection, width: int) -> Tensor:
+        """The keys or values (B, H, T, width) that a cross-attention makes of text (B, T, C)."""
+        return split_heads(getattr(self.module, layer)(text), width)
 
 
 class Block(NamedTuple):
@@ -49,12 +56,15 @@ class Inputs(NamedTuple):
     size: tuple[int, int]  # the latent's height and width
     tokens: int
     has_references: bool
+    c: Mapping[str, Any]  # the model's other arguments
 
 
 class Architecture:
     """One kind of network. A subclass fills `sites`, in the order in which they run."""
 
-    is_cross: ClassVar[bool]  # the text is only read, as keys and values, and never updated
+    is_cross: ClassVar[bool]  # the image attends to the text in a layer of its own
+    takes_other_text = False  # its sites can make keys and values of any `context`
+    patches_values: ClassVar[bool] = False  # the host's attn2_patch changes what its values read
     sites: list[Site]
     default_layers: str  # where words are usually best located
 
@@ -65,9 +75,21 @@ class Architecture:
     def fits(network: nn.Module) -> bool:
         raise NotImplementedError
 
+    def tokens(self, c: Mapping[str, Any]) -> int:
+        """The length of the text that the sites attend to, in a call with these arguments."""
+        return int(c["c_crossattn"].shape[1])
+
+    def context(self, text: Tensor, extra: Mapping[str, Any]) -> Tensor:
+        """What the sites read of an encoded text and its dict. The model must be loaded."""
+        return text
+
     def layout(self, inputs: Inputs, options: Options) -> Layout:
         """That of the site which is attending with these transformer options."""
         raise NotImplementedError
+
+    def is_prelude(self, inputs: Inputs, keys: Tensor) -> bool:
+        """Whether a site computes this attention before the one with the picture in it."""
+        return False
 
     def blocks(self) -> Iterator[Block]:
         """In the order in which they run."""
@@ -96,6 +118,16 @@ class Architecture:
                 )
             chosen |= found
         return [site for site in self.sites if site in chosen]
+
+
+def row_for(network: nn.Module, table: Mapping[str, _Row]) -> _Row | None:
+    """By the network's class in comfy.ldm, or one that it derives from.
+
+    Classes are named, since older hosts do not have them all.
+    """
+    names = (f"{kind.__module__}.{kind.__name__}" for kind in type(network).__mro__)
+    keys = (name.removeprefix("comfy.ldm.") for name in names)
+    return next((table[key] for key in keys if key in table), None)
 
 
 def block_names(sites: Iterable[Site]) -> list[str]:

@@ -9,9 +9,6 @@ from ...guidance.step import Step, StepRule
 from ..types import Patcher
 from .architecture import Architecture
 
-# A loader registers a family by putting the record's fields, as a dict, in its model's options.
-OPTION = "semantic_binding_family"
-
 
 @dataclass(frozen=True)
 class RegionDefaults:
@@ -100,11 +97,26 @@ FAMILIES = {
         name="Krea 2",
         regions=RegionDefaults("block.10", Gains(2, 4), "the fork Chroma01/FreeFuse"),
     ),
+    "Anima": Family("Anima", regions=RegionDefaults("block.12", source="Chroma01/FreeFuse")),
+    **{
+        kind: Family(name)
+        for kind, name in {
+            "SDXLRefiner": "SDXL Refiner",
+            "Lumina2": "Lumina 2",
+            "LongCatImage": "LongCat",
+            "QwenImage21": "Qwen-Image 2.1",
+            "Flux3": "Flux.3",
+            "Ideogram4": "Ideogram 4",
+            "PixelDiTT2I": "PixelDiT",
+            "Omnigen2": "OmniGen2",
+            "Boogu": "Boogu",
+            "CosmosT2IPredict2": "Cosmos Predict2",
+            "Kandinsky5": "Kandinsky 5",
+        }.items()
+    },
 }
 
 
 def family_of(patcher: Patcher) -> Family:
-    if OPTION in patcher.model_options:
-        return Family(**patcher.model_options[OPTION])
     names = [kind.__name__ for kind in type(patcher.model.model_config).__mro__]
     return next((FAMILIES[name] for name in names if name in FAMILIES), Family(names[0]))

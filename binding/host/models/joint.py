@@ -1,60 +1,121 @@
-"""Transformers with one attention over the text, then the image, then any reference images."""
+"""Transformers with one attention over the text, the image and any reference images."""
 
-from collections.abc import Iterator
-from typing import Any
+import math
+from collections.abc import Mapping
+from enum import Enum, auto
+from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from ...guidance.maps import Layout
 from ..types import Options
-from .architecture import KEPT_BY_TRANSFORMER, Architecture, Block, Inputs, Site
+from .architecture import Inputs, Site, row_for
+from .transformer import Transformer
 
-_FLUX = {"block": "double_blocks", "single": "single_blocks"}
-# By the host's class, or one that a network derives from: each stage's list of blocks.
-# Classes are named, since older hosts do not have them all.
-_STAGES = {
-    "comfy.ldm.modules.diffusionmodules.mmdit.MMDiT": {"block": "joint_blocks"},
-    "comfy.ldm.flux.model.Flux": _FLUX,
-    "comfy.ldm.chroma.model.Chroma": _FLUX,
-    "comfy.ldm.lumina.model.NextDiT": {"block": "layers"},
-    "comfy.ldm.qwen_image.model.QwenImageTransformer2DModel": {"block": "transformer_blocks"},
-    "comfy.ldm.krea2.model.SingleStreamDiT": {"block": "blocks"},
+
+class _Order(Enum):
+    TEXT_IMAGE_REFERENCES = auto()
+    TEXT_REFERENCES_IMAGE = auto()
+    IMAGE_REFERENCES_TEXT = auto()
+    CAUSAL = auto()  # the text with the references set into it, and then the image
+
+
+class _Network(NamedTuple):
+    stages: Mapping[str, str]
+    order: _Order = _Order.TEXT_IMAGE_REFERENCES
+    patch: str | None = "patch_size"
+
+
+_FLUX = _Network({"block": "double_blocks", "single": "single_blocks"})
+_LAYERS, _BLOCKS = {"block": "layers"}, {"block": "transformer_blocks"}
+_IMAGE_LAST, _TEXT_LAST = _Order.TEXT_REFERENCES_IMAGE, _Order.IMAGE_REFERENCES_TEXT
+_NETWORKS = {
+    "modules.diffusionmodules.mmdit.MMDiT": _Network({"block": "joint_blocks"}),
+    "flux.model.Flux": _FLUX,
+    "chroma.model.Chroma": _FLUX,
+    "flux3.model.Flux3": _Network({"block": "single_blocks"}, _TEXT_LAST, None),
+    "lumina.model.NextDiT": _Network(_LAYERS, _IMAGE_LAST),
+    "qwen_image.model.QwenImageTransformer2DModel": _Network(_BLOCKS),
+    "qwen_image21.model.QwenImage21Transformer2DModel": _Network(_BLOCKS, _Order.CAUSAL, None),
+    "krea2.model.SingleStreamDiT": _Network({"block": "blocks"}, patch="patch"),
+    "mage_flow.model.MageFlowTransformer2DModel": _Network(_BLOCKS),
+    "aura.mmdit.MMDiT": _Network({"double": "double_layers", "block": "single_layers"}),
+    "ideogram4.model.Ideogram4Transformer2DModel": _Network(_LAYERS, patch=None),
+    "pixeldit.model.PixDiT_T2I": _Network({"block": "patch_blocks"}),
+    "omnigen.omnigen2.OmniGen2Transformer2DModel": _Network(_LAYERS, _IMAGE_LAST),
+    "boogu.model.BooguTransformer2DModel": _Network(
+        {"double": "double_stream_layers", "block": "single_stream_layers"}, _IMAGE_LAST
+    ),
+    "hidream.model.HiDreamImageTransformer2DModel": _Network(
+        {"block": "double_stream_blocks", "single": "single_stream_blocks"}, _TEXT_LAST
+    ),
+    "lens.model.LensTransformer2DModel": _Network(_BLOCKS, _TEXT_LAST, None),
+    "joyimage.model.JoyImageTransformer3DModel": _Network({"block": "double_blocks"}, _TEXT_LAST),
 }
-_TEXT_TOKENS = 512
 
 
-def _stages(network: nn.Module) -> dict[str, str]:
-    names = (f"{kind.__module__}.{kind.__name__}" for kind in type(network).__mro__)
-    return next((_STAGES[name] for name in names if name in _STAGES), {})
-
-
-class Joint(Architecture):
+class Joint(Transformer):
     is_cross = False
 
     def __init__(self, network: Any) -> None:
-        super().__init__(network)
-        self._patch = int(getattr(network, "patch_size", None) or network.patch)
+        row = row_for(network, _NETWORKS)
+        assert row is not None
+        super().__init__(network, row.stages, row.patch)
         self.sites = [
             Site(stage, index, 0, block, named_only=stage != "block")
-            for stage, name in _stages(network).items()
-            for index, block in enumerate(getattr(network, name))
+            for stage, index, block in self._blocks
         ]
-        count = sum(not site.named_only for site in self.sites)
-        self.default_layers = f"block.{count // 4}-{count // 2}"
+        self._order = row.order
+        self._multiple = getattr(network, "pad_tokens_multiple", None) or 1  # Z-Image pads all
 
     @staticmethod
     def fits(network: nn.Module) -> bool:
-        return bool(_stages(network))
+        return row_for(network, _NETWORKS) is not None
+
+    def tokens(self, c: Mapping[str, Any]) -> int:
+        if "txt_states" in c:  # Flux.3 runs its text's own blocks before sampling
+            return int(c["txt_states"].shape[1])
+        llama = c.get("encoder_hidden_states_llama3")  # HiDream adds two layers of it to T5
+        return super().tokens(c) + (0 if llama is None else 2 * llama.shape[2])
 
     def layout(self, inputs: Inputs, options: Options) -> Layout:
-        height, width = (-(-side // self._patch) for side in inputs.size)
-        multiple = getattr(self.network, "pad_tokens_multiple", None) or 1  # Z-Image pads both
-        start, image = (n + -n % multiple for n in (inputs.tokens, height * width))
-        is_open = inputs.has_references and multiple == 1
-        return Layout((height, width), inputs.tokens, start, start + image, is_open)
+        grid, tokens, c = self.grid(inputs.size), inputs.tokens, inputs.c
+        text, image = self._padded(tokens), self._padded(math.prod(grid))
+        if self._order is _Order.TEXT_IMAGE_REFERENCES:  # a patch may keep the references' keys
+            at = self.network.register_tokens.shape[1] if self._has("register_tokens") else 0
+            return Layout(grid, tokens, at + text, at + text + image, inputs.has_references, at)
+        sizes = c.get("ref_shapes") or [latent.shape for latent in c.get("ref_latents") or ()]
+        references = [self._padded(math.prod(self.grid(size))) for size in sizes]
+        length = text + sum(references) + image
+        if self._order is _TEXT_LAST:
+            return Layout(grid, tokens, 0, length, text_at=length - text)
+        if self._order is _Order.CAUSAL:
+            slots = list(zip(c.get("image_slots") or (), references, strict=False))
+            each = [at + sum(size for slot, size in slots if slot <= at) for at in range(tokens)]
+            return Layout(grid, tokens, 0, length, text_at=each if slots else 0, is_causal=True)
+        before, after = self._captions(c, len(references))
+        length += before + after
+        return Layout(grid, tokens, length - image, length, text_at=before)
 
-    def blocks(self) -> Iterator[Block]:
-        for site in self.sites:
-            widths = [m.in_features for m in site.module.modules() if hasattr(m, "in_features")]
-            width = max(widths, key=widths.count)
-            yield Block(site.module, self._patch**-2, _TEXT_TOKENS, width, KEPT_BY_TRANSFORMER)
+    def is_prelude(self, inputs: Inputs, keys: Tensor) -> bool:
+        if self._order is not _Order.CAUSAL:
+            return False
+        layout = self.layout(inputs, {})
+        return keys.shape[1] <= layout.lengths[1] - layout.lengths[0]
+
+    def _captions(self, c: Mapping[str, Any], references: int) -> tuple[int, int]:
+        """The tokens that Z-Image puts before and after the text, to go with reference images."""
+        if not references or not self._has("cap_pad_token"):
+            return 0, 0
+        texts = [text.shape[1] for text in c.get("ref_contexts", ())]
+        before, after = (texts + [1] * references)[:references], texts[references:]
+        if self._has("siglip_embedder"):
+            seen = [math.prod(features.shape[1:3]) for features in c.get("siglip_feats", ())]
+            after += [*(seen + [1] * references)[:references], 1]
+        return sum(map(self._padded, before)), sum(map(self._padded, after))
+
+    def _has(self, part: str) -> bool:
+        return getattr(self.network, part, None) is not None
+
+    def _padded(self, count: int) -> int:
+        return count + -count % self._multiple

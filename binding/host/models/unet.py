@@ -21,7 +21,7 @@ from .architecture import (
 
 
 class UNet(Architecture):
-    is_cross = True
+    is_cross = takes_other_text = patches_values = True
 
     def __init__(self, network: Any) -> None:
         super().__init__(network)

@@ -7,7 +7,8 @@ prompt, less the markup that the host consumed and the characters that it has no
 import codecs
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 
 from ...errors import BindingError
 from ...spec.words import fold
@@ -20,6 +21,7 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTES = {chr(b): b for b in _PRINTABLE} | {
     chr(0x100 + i): b for i, b in enumerate(b for b in range(0x100) if b not in _PRINTABLE)
 }
+_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 _WEIGHT = r":\s*[-+\d._eE]+\s*(?=\))"
 _NAME = rf"(?:(?!{_WEIGHT})(?:\\[()]|[^\s()<\[]))*"
 # A weight, or an embedding's name, is either spelt out whole by the pieces or absent whole.
@@ -32,32 +34,40 @@ _UNIT = re.compile(
 
 def byte_text(pieces: Pieces) -> Spelling:
     """Byte-level pieces as characters. One character may take several tokens."""
+    return _decoded((at, _BYTES[c]) for at, piece in pieces for c in piece.removesuffix("</w>"))
+
+
+def _decoded(utf8: Iterable[tuple[int, int]]) -> Spelling:
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     spelling: Spelling = []
     pending: list[int] = []
-    for position, piece in pieces:
-        for byte in piece.removesuffix("</w>"):
-            pending.append(position)
-            if text := decoder.decode(bytes([_BYTES[byte]])):
-                spelling += [(character, pending) for character in _reduce(text)]
-                pending = []
+    for position, byte in utf8:
+        pending.append(position)
+        if text := decoder.decode(bytes([byte])):
+            spelling += [(character, pending) for character in _reduce(text)]
+            pending = []
     return spelling
 
 
-def t5_text(pieces: Pieces) -> Spelling:
+def sentencepiece_text(pieces: Pieces) -> Spelling:
     """SentencePiece pieces as characters. A bare space is a piece of the word that follows."""
     spelling: Spelling = []
     space: list[int] = []
-    for position, piece in pieces:
-        text = "" if piece == "<unk>" else _reduce(piece.removeprefix("\u2581"))
-        spelling += [(character, [*space, position]) for character in text]
-        space = [position] if piece == "\u2581" else []
+    for is_bytes, group in groupby(pieces, lambda piece: bool(_BYTE.fullmatch(piece[1]))):
+        if is_bytes:  # Gemma's, for a character that it has no piece for
+            spelling += _decoded((at, int(piece[1:-1], 16)) for at, piece in group)
+            space = []
+            continue
+        for position, piece in group:
+            text = "" if piece == "<unk>" else _reduce(piece.removeprefix("\u2581"))
+            spelling += [(character, [*space, position]) for character in text]
+            space = [position] if piece == "\u2581" else []
     return spelling
 
 
-def align_in_template(prompt: str, spelling: Spelling, template: str) -> Iterator[tuple[int, int]]:
-    """As `align`, for a tokenizer that puts the prompt into a chat template."""
-    head, spelt = _reduce(template.partition("{}")[0]), "".join(c for c, _ in spelling)
+def align_in_template(prompt: str, spelling: Spelling, head: str) -> Iterator[tuple[int, int]]:
+    """As `align`, for a tokenizer that puts the prompt into a template, which spells `head` first."""
+    spelt = "".join(c for c, _ in spelling)
     is_bare = spelt == _reduce(prompt)  # the prompt brought its own template
     if not is_bare and not spelt.startswith(head):
         raise _mismatch(spelt)
@@ -80,7 +90,7 @@ def align(prompt: str, spelling: Spelling, has_tail: bool = False) -> Iterator[t
                 for _, positions in spelling[at : at + len(text)]:
                     yield from ((index, position) for position in positions)
                 at += len(text)
-            elif has_tail:  # a byte-level tokenizer has a token for every character
+            elif has_tail and len(spelt) - at >= len(text):  # only a cut loses a character
                 raise _mismatch(spelt[at:])
         cursor = stop
     if at < len(spelt) and not has_tail:
@@ -89,7 +99,7 @@ def align(prompt: str, spelling: Spelling, has_tail: bool = False) -> Iterator[t
 
 def _mismatch(spelt: str) -> BindingError:
     return BindingError(
-        f'Encode Bindings cannot match the tokens "{spelt[:20]}" to the prompt. '
+        f'Semantic Binding cannot match the tokens "{spelt[:20]}" to the prompt. '
         "Remove any unusual markup there, or the node that changes this CLIP's tokenizer."
     )
 

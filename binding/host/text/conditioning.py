@@ -1,8 +1,9 @@
 """Bindings inside a conditioning: storing them, and checking that they still hold."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,16 +11,18 @@ from torch import Tensor
 from ...errors import BindingError
 from ...guidance.targets import Targets
 from ...spec import Spec
+from ...spec.breaks import BREAK
 from ..types import Clip, Cond, Conditioning
+from .recognition import TOLERANCE, recognise
 from .targets import locate_targets
-from .tokens import Chunks, Encoded, locate_prompt, tokenize
+from .tokens import CLIPS, LLAMA, T5_IDS, Encoded, locate_prompt, tokenize
 
 KEY = "semantic_bindings"
 NO_BINDINGS = (
     "The positive conditioning has no bindings. Make it with Extract Bindings and Encode "
     "Bindings, in place of CLIP Text Encode."
 )
-_TOLERANCE = 1e-2  # per token; a GPU may not encode the same text to the same bits twice
+_TAG = re.compile(r"<[A-Za-z]{1,20}:[^<>]{0,300}>")
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,8 +36,11 @@ class Bindings:
     targets: Targets
     notes: tuple[str, ...]
     encoded: Tensor
-    offset: int = 0
+    text: str  # the prompt, with spaces for any tags that the encoder took out
     is_chunked: bool = False  # BREAK starts a new CLIP chunk
+    is_exact: bool = True  # the stretch is the text's own encoding, with nothing around the words
+    is_whole: bool = False  # some positions follow the tensor, which therefore must not grow
+    offset: int = 0
     # By kind of request: the last one made for this prompt, and what it has prepared.
     prepared: Mapping[type, tuple[object, Any]] = field(default_factory=dict)
 
@@ -50,12 +56,33 @@ class Bindings:
         return tensor[:, self.offset : self.offset + self.encoded.shape[1]]
 
     def holds_for(self, tensor: Tensor) -> bool:
-        return torch.equal(self.stretch(tensor).to(self.encoded), self.encoded)
+        return torch.equal(
+            (tensor if self.is_whole else self.stretch(tensor)).to(self.encoded), self.encoded
+        )
 
 
-def encode_tokens(clip: Clip, tokens: dict[str, Chunks]) -> Conditioning:
-    pairs = {key: [[entry[:2] for entry in c] for c in chunks] for key, chunks in tokens.items()}
-    return clip.encode_from_tokens_scheduled(pairs)
+class Own(NamedTuple):
+    """A prompt as this pack encodes it."""
+
+    text: str  # as long as the prompt
+    is_chunked: bool
+    conditioning: Conditioning
+    encoders: list[Encoded]
+
+
+def encode_tokens(clip: Clip, tokens: dict[str, Any]) -> Conditioning:
+    """`tokens` may have word ids, and options beside the encoders' chunks."""
+    lists = {key: chunks for key, chunks in tokens.items() if isinstance(chunks, list)}
+    pairs = {key: [[entry[:2] for entry in c] for c in chunks] for key, chunks in lists.items()}
+    return clip.encode_from_tokens_scheduled(tokens | pairs)
+
+
+def own_encoding(clip: Clip, text: str, is_chunked: bool) -> Own:
+    spelt, tokens = tokenize(clip, text, is_chunked)
+    encoded = encode_tokens(clip, tokens)
+    return Own(
+        text, is_chunked, encoded, locate_prompt(clip, spelt, tokens, encoded[0][0].shape[1])
+    )
 
 
 def encode(
@@ -66,28 +93,74 @@ def encode(
     prepare: Callable[[Bindings, list[Encoded]], Bindings] = lambda bindings, _: bindings,
 ) -> Conditioning:
     """CLIP Text Encode's result with bindings, or `annotate` with bindings where the text lies."""
-    text, tokens = tokenize(clip, spec.prompt, is_chunked)
-    encoded = encode_tokens(clip, tokens)
-    encoders = locate_prompt(clip, text, tokens, encoded[0][0].shape[1])
-    targets, notes = locate_targets(encoders, spec)
-    bindings = prepare(Bindings(spec, targets, notes, encoded[0][0], 0, is_chunked), encoders)
-    if annotate is None:
-        return [[t, extra | {KEY: (replace(bindings, encoded=t),)}] for t, extra in encoded]
-    out, matched = [], False
-    for tensor, extra in annotate:
-        found = {b.offset: b for b in extra.get(KEY, ()) if b.holds_for(tensor)}
-        offsets = [(at, own.shape[1]) for own, _ in encoded for at in find_encoding(own, tensor)]
-        for at, length in offsets:
-            found[at] = replace(bindings, encoded=tensor[:, at : at + length], offset=at)
-        out.append([tensor, extra | {KEY: tuple(found.values())} if offsets else extra])
-        matched |= bool(offsets)
-    if not matched:
-        raise BindingError(
-            f'The conditioning does not hold "{spec.prompt[:60]}" as this CLIP encodes it. Give '
-            "both the same text and the same CLIP (LoRAs and clip skip too), or disconnect "
-            "`conditioning`."
+
+    def bind(own: Own, encoders: list[Encoded], tensor: Tensor) -> Bindings:
+        targets, notes = locate_targets(encoders, spec)
+        is_exact, is_whole = encoders is own.encoders, any(e.key == "llama" for e in encoders)
+        bindings = Bindings(
+            spec, targets, notes, tensor, own.text, own.is_chunked, is_exact, is_whole
         )
-    return out
+        return prepare(bindings, encoders)
+
+    if annotate is None:
+        own = own_encoding(clip, spec.prompt, is_chunked)
+        bindings = bind(own, own.encoders, own.conditioning[0][0])
+        return [[t, e | {KEY: (replace(bindings, encoded=t),)}] for t, e in own.conditioning]
+    tried = []
+    for own in _readings(clip, spec.prompt):
+        places = [[*_places(own, *pair)] for pair in annotate]
+        if any(places):
+            bindings = bind(own, own.encoders, own.conditioning[0][0])
+            found = [[replace(bindings, offset=at, encoded=t) for at, t in each] for each in places]
+            return [*map(_with_bindings, annotate, found)]
+        tried.append(own)
+    for own in reversed(tried):
+        seen = [(recognise(own.encoders, own.text, own.conditioning[0], p), p[0]) for p in annotate]
+        if any(encoders for encoders, _ in seen):
+            found = [[bind(own, encoders, t)] if encoders else [] for encoders, t in seen]
+            return [*map(_with_bindings, annotate, found)]
+    raise BindingError(
+        f'The conditioning does not hold the words "{spec.prompt[:60]}". Give this node the '
+        "text that the other node encodes, from its first word on, and the same CLIP (LoRAs and "
+        "clip skip too). Or disconnect `conditioning`, and this node encodes the text itself."
+    )
+
+
+def _readings(clip: Clip, prompt: str) -> Iterator[Own]:
+    """Other encoders may take out LoRA tags, and start a new chunk at BREAK."""
+    for text in dict.fromkeys([prompt, _TAG.sub(lambda tag: " " * len(tag[0]), prompt)]):
+        yield (own := own_encoding(clip, text, False))
+        if BREAK.search(text) and all(encoder.key in CLIPS for encoder in own.encoders):
+            yield own_encoding(clip, text, True)
+
+
+def _places(own: Own, tensor: Tensor, extra: Cond) -> Iterator[tuple[int, Tensor]]:
+    """The offset and the stretch, wherever a conditioning holds the very same encoding."""
+    for mine, beside in own.conditioning:
+        keys = [key for key in (T5_IDS, LLAMA) if key in beside]
+        if keys and (mine.shape != tensor.shape or not _same(beside[keys[0]], extra.get(keys[0]))):
+            continue
+        yield from ((at, tensor[:, at : at + mine.shape[1]]) for at in find_encoding(mine, tensor))
+
+
+def _same(own: Tensor, other: Tensor | None) -> bool:
+    if other is None or own.shape != other.shape:
+        return False
+    return bool((own - other).float().norm() <= TOLERANCE * own.float().norm())
+
+
+def _with_bindings(pair: list[Any], found: list[Bindings]) -> list[Any]:
+    """Earlier bindings stay, unless they are for the same text."""
+    tensor, extra = pair
+    new = {bindings.offset: bindings for bindings in found}
+
+    def stays(old: Bindings) -> bool:
+        is_replaced = old.is_exact and found[0].is_exact and old.offset in new
+        return old.holds_for(tensor) and not is_replaced and old.spec.prompt != found[0].spec.prompt
+
+    if not found:
+        return [tensor, extra]
+    return [tensor, extra | {KEY: (*filter(stays, extra.get(KEY, ())), *new.values())}]
 
 
 def find_encoding(own: Tensor, tensor: Tensor) -> list[int]:
@@ -98,7 +171,7 @@ def find_encoding(own: Tensor, tensor: Tensor) -> list[int]:
     own, tensor = own.float(), tensor.to(own.device).float()
 
     def close(a: Tensor, b: Tensor) -> Tensor:
-        return ((a - b).norm(dim=-1) <= _TOLERANCE * b.norm(dim=-1)).all(0)
+        return ((a - b).norm(dim=-1) <= TOLERANCE * b.norm(dim=-1)).all(0)
 
     starts = close(tensor[:, : tensor.shape[1] - length + 1], own[:, :1]).nonzero()[:, 0].tolist()
     return [at for at in starts if close(tensor[:, at : at + length], own).all()]

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from ...guidance.cast import Cast, Link, Member
 from ...spec import Span, Spec, Subject
+from ...spec.breaks import BREAK
 from ...spec.directions import direction_of
 from ...spec.words import word_keys
 from ..types import Clip
-from .tokens import BREAK, Encoded
+from .tokens import Encoded
 
 _WEIGHTS = re.compile(r"(?<!\\)[()]|: ?[-+]?[\d.]+ ?(?=\))")
 _EMPTIED = re.compile(r"(?<!\\)\(+\s*(?::[-+\d. ]*)?\)+")

@@ -1,0 +1,34 @@
+"""Fused kernels with no backward, which Anima, Cosmos and JoyImage call even in training."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import comfy.ops
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from ..swap import swapped
+
+
+@contextmanager
+def unfused() -> Iterator[None]:
+    """Puts comfy-kitchen's own PyTorch versions in their place. Older hosts have no kitchen."""
+    with ExitStack() as stack:
+        if kitchen := sys.modules.get("comfy_kitchen"):
+            for name in {"rms_rope", "rms_rope_split_half"} & vars(kitchen).keys():
+                plain = partial(_with_copies, getattr(kitchen.backends.eager, name))
+                stack.enter_context(swapped(vars(kitchen), name, plain))
+            # Their callers fetch the norms' weights themselves, into the host's inference buffers.
+            for name in ("cast_bias_weight", "uncast_bias_weight"):
+                fetch = torch.inference_mode()(getattr(comfy.ops, name))
+                stack.enter_context(swapped(vars(comfy.ops), name, fetch))
+        yield
+
+
+def _with_copies(function: Callable[..., Any], q: Tensor, k: Tensor, *rest: Any) -> Any:
+    """The host takes the weights back after the call."""
+    return function(q, k, *tree_map_only(Tensor, lambda x: x.detach().clone(), rest))

@@ -1,0 +1,33 @@
+"""What all diffusion transformers share: stages of blocks, over square patches of the latent."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from .architecture import KEPT_BY_TRANSFORMER, Architecture, Block
+
+_TEXT_TOKENS = 512
+
+
+class Transformer(Architecture):
+    def __init__(self, network: Any, stages: Mapping[str, str], patch: str | None) -> None:
+        """These name attributes: each stage's list of blocks, and a patch's side if it is not 1."""
+        super().__init__(network)
+        side = getattr(network, patch) if patch else 1
+        self._patch: int = side[-1] if isinstance(side, Sequence) else side
+        self._blocks = [
+            (stage, index, block)
+            for stage, name in stages.items()
+            for index, block in enumerate(getattr(network, name))
+        ]
+        count = len(getattr(network, stages["block"]))
+        self.default_layers = f"block.{count // 4}-{count // 2}"
+
+    def grid(self, size: Sequence[int]) -> tuple[int, int]:
+        return -(-size[-2] // self._patch), -(-size[-1] // self._patch)
+
+    def blocks(self) -> Iterator[Block]:
+        text = 0 if self.is_cross else _TEXT_TOKENS
+        for _, _, block in self._blocks:
+            widths = [m.in_features for m in block.modules() if hasattr(m, "in_features")]
+            width = max(widths, key=widths.count)
+            yield Block(block, self._patch**-2, text, width, KEPT_BY_TRANSFORMER)
