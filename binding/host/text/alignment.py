@@ -66,7 +66,7 @@ def sentencepiece_text(pieces: Pieces) -> Spelling:
 
 
 def align_in_template(prompt: str, spelling: Spelling, head: str) -> Iterator[tuple[int, int]]:
-    """As `align`, for a tokenizer that puts the prompt into a template, which spells `head` first."""
+    """As `align`, for a tokenizer that puts the prompt into a template after `head`."""
     spelt = "".join(c for c, _ in spelling)
     is_bare = spelt == _reduce(prompt)  # the prompt brought its own template
     if not is_bare and not spelt.startswith(head):
@@ -90,7 +90,7 @@ def align(prompt: str, spelling: Spelling, has_tail: bool = False) -> Iterator[t
                 for _, positions in spelling[at : at + len(text)]:
                     yield from ((index, position) for position in positions)
                 at += len(text)
-            elif has_tail and len(spelt) - at >= len(text):  # only a cut loses a character
+            elif has_tail and len(spelt) - at >= len(text):  # nothing is lost but by a cut
                 raise _mismatch(spelt[at:])
         cursor = stop
     if at < len(spelt) and not has_tail:
