@@ -8,6 +8,7 @@ from hosted import bound, distance, gradients, guided, inputs, latent, sites, st
 from semantic_binding.binding.host.autograd import gradient, weights
 from semantic_binding.binding.host.autograd.memory import Footprint
 from semantic_binding.binding.host.models import architecture_of
+from semantic_binding.binding.host.refusal import NoGradient
 from semantic_binding.lab.bench.timing import peak_bytes
 from tiny import FAMILIES, tiny_clip, tiny_model
 
@@ -57,12 +58,12 @@ def test_peak_memory_is_the_same_at_1_and_20_updates():
 
 
 def test_a_pass_frees_its_graph_without_the_garbage_collector():
-    model, seen = tiny_model("SD15").clone(), []
-    model.set_model_input_block_patch(lambda h, _: (seen.append(weakref.ref(h)), h)[1])
+    model, seen = tiny_model("SD15").clone(), weakref.WeakValueDictionary()
+    model.set_model_input_block_patch(lambda h, _: seen.setdefault(id(h), h))
     gc.disable()
     try:
         guided(inputs(model=model, steps=2))
-        assert not any(reference() is not None for reference in seen)
+        assert not seen
     finally:
         gc.enable()
 
@@ -80,21 +81,25 @@ def test_short_memory_takes_the_frugal_path_unasked(monkeypatch):
 
 
 @pytest.mark.parametrize("failures", [1, 2])
-def test_running_out_is_retried_once(failures, monkeypatch):
-    arguments, backward, left = inputs(), weights.input_gradient, [None] * failures
-    expected = guided(arguments)[0]
+@pytest.mark.parametrize(
+    "error", [torch.cuda.OutOfMemoryError(), RuntimeError("MPS backend out of memory")]
+)
+def test_running_out_is_retried_once(error, failures, monkeypatch):
+    model, backward, left = tiny_model("SD15"), weights.input_gradient, [error] * failures
+    arguments = (model, bound(tiny_clip("SD15")), [latent(model)])
+    ((expected, _),) = gradients(*arguments)
 
     def short(*args):
         if left:
-            raise torch.cuda.OutOfMemoryError(left.pop())
+            raise left.pop()
         return backward(*args)
 
     monkeypatch.setattr(weights, "input_gradient", short)
     if failures == 2:
-        with pytest.raises(torch.cuda.OutOfMemoryError):
-            guided(arguments)
+        with pytest.raises(NoGradient, match="too little memory"):
+            gradients(*arguments)
     else:
-        assert distance(guided(arguments)[0], expected) < 1e-3
+        assert distance(gradients(*arguments)[0][0], expected) < 1e-3
 
 
 def test_the_host_is_told_what_the_pass_needs(monkeypatch):

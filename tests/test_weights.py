@@ -7,9 +7,12 @@ import comfy.quant_ops
 import comfy.sd
 import pytest
 import torch
-from hosted import bound, distance, gradients, latent
+from hosted import bound, distance, gradients, inputs, latent, stock
+from neighbours import with_regions
 from semantic_binding.binding.errors import BindingError
 from semantic_binding.binding.host.autograd import weights
+from semantic_binding.binding.host.refusal import NoGradient
+from semantic_binding.lab.random_models import randomise
 from tiny import build, tiny_clip, tiny_model
 
 
@@ -283,3 +286,63 @@ def test_a_layer_changed_by_another_node_is_refused_by_name(attribute, value, re
     setattr(model.model.diffusion_model.input_blocks[0][0], attribute, value)
     with pytest.raises(BindingError, match=rf"input_blocks\.0\.0 .*{reason}"):
         gradients(model, bound(tiny_clip("SD15")), [latent(model)])
+
+
+@pytest.mark.parametrize("family", ["ZImage", "SD3.5", "SDXL"])
+def test_fp8_fast_layers_which_clamp_their_input_in_place(family):
+    with torch.inference_mode():
+        dense, model = build(family), build(family, operations=comfy.ops.fp8_ops)
+        for mine, theirs in zip(model.model.modules(), dense.model.modules(), strict=True):
+            if isinstance(mine, torch.nn.Linear):
+                weight = mine.weight.to(torch.float8_e4m3fn)
+                mine.weight = torch.nn.Parameter(weight, requires_grad=False)
+                theirs.weight.copy_(weight)
+    (actual, _), (expected, _) = (
+        gradients(m, bound(tiny_clip(family)), [latent(m)])[0] for m in (model, dense)
+    )
+    assert distance(actual, expected) < 1e-3
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("weight", "bias"), [(1, 0), (100, 0), (0, 1), (1e-3, 10)])
+def test_the_probe_holds_for_large_activations_and_any_size_of_weight(dtype, weight, bias):
+    class Own(comfy.ops.manual_cast.Linear):
+        pass
+
+    with torch.inference_mode():
+        layer = randomise(Own(256, 256, dtype=dtype))
+        layer.weight *= weight
+        layer.bias.fill_(bias)
+    x = torch.ones(1, 4, 256, dtype=dtype)
+    x[0, -1, 0] = 10_000
+    with weights.Differentiable([layer]).lent():
+        (actual,) = torch.autograd.grad(layer(x.requires_grad_())[0, 0, 0], x)
+    assert torch.equal(actual[0, 0], layer.weight[0])
+
+
+class Packed(torch.nn.Module):
+    """As nunchaku's layers: integer weights, and a kernel that fills an empty tensor."""
+
+    def __init__(self, layer, says_its_size):
+        super().__init__()
+        self.qweight = torch.nn.Parameter((layer.weight * 64).to(torch.int8), requires_grad=False)
+        if says_its_size:
+            self.in_features, self.out_features = layer.in_features, layer.out_features
+
+    def forward(self, x):
+        return x.detach() @ self.qweight.to(x).T / 64
+
+
+@pytest.mark.parametrize("says_its_size", [False, True])
+def test_weights_with_no_gradient_are_named_and_regions_still_act(says_its_size):
+    with torch.inference_mode():
+        model = build("QwenImage")
+        mlp = model.model.diffusion_model.transformer_blocks[0].img_mlp.net
+        mlp[2] = Packed(mlp[2], says_its_size)
+    with pytest.raises(NoGradient, match=r"img_mlp\.net\.2 \(Packed\).*format of its own"):
+        gradients(model, bound(tiny_clip("QwenImage")), [latent(model)])
+    bound_, plain_ = (
+        stock(inputs("QwenImage", model=model, steps=1, positive=with_regions("QwenImage", s)))
+        for s in (1.0, 0.0)
+    )
+    assert distance(bound_, plain_) > 1e-3

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import comfy.model_patcher
 import comfy.samplers
@@ -15,9 +15,11 @@ from ...guidance.maps import mean_map
 from ..models.architecture import Architecture, Site, block_names
 from ..models.families import family_of
 from ..refusal import NoGradient
+from ..state import Snapshot
 from ..types import Cond, Executor, Options, Patcher
 from .calls import ModelCall
 from .kernels import Backend
+from .passing import options_passed
 from .taps import Attention, Tap, tapped
 
 KEY = "semantic_binding"  # of the pack's wrappers
@@ -25,8 +27,14 @@ KEY = "semantic_binding"  # of the pack's wrappers
 _LEFT_OUT = ("easycache", "torch.compile", KEY)
 
 Call = dict[str, Any]  # the host's arguments for one model call
-Forward = Callable[[Call], Any]
 Taps = Callable[[ModelCall], Sequence[Tap]]
+
+
+class Forward(NamedTuple):
+    """The model with other nodes' patches, for one call that the host has prepared."""
+
+    run: Callable[[Call], Any]
+    snapshot: Callable[[], Snapshot]  # of those patches
 
 
 class AllRead(BaseException):
@@ -107,13 +115,18 @@ class ReadingPass:
                 wrappers.pop(key, None)
         other = options.get("model_function_wrapper")
 
-        def forward(apply_model: Callable[..., Tensor], call: Call) -> Tensor:
-            if other is not None:
-                return other(apply_model, call)
-            return apply_model(call["input"], call["timestep"], **call["c"])
+        patches = (other, self.architecture.network, *self.patcher.object_patches.values())
 
-        options["model_function_wrapper"] = lambda apply, call: use(partial(forward, apply), call)
-        return comfy.samplers.calc_cond_batch(self.patcher.model, [[cond]], x, sigma, options)[0]
+        def wrapper(apply_model: Callable[..., Tensor], call: Call) -> Tensor:
+            def plain(own: Call) -> Tensor:
+                return apply_model(own["input"], own["timestep"], **own["c"])
+
+            snapshot = partial(Snapshot, (call["c"]["transformer_options"], *patches), x.device)
+            return use(Forward(partial(other, apply_model) if other else plain, snapshot), call)
+
+        options["model_function_wrapper"], model = wrapper, self.patcher.model
+        with Snapshot([options], x.device):  # for the wrappers around the call
+            return comfy.samplers.calc_cond_batch(model, [[cond]], x, sigma, options)[0]
 
     @contextmanager
     def reading(
@@ -122,11 +135,19 @@ class ReadingPass:
         """The attention. The taps stay for the length of the block, which may run layers again."""
         arguments = (call["input"], call["timestep"], call["c"], self._pads_left)
         own, reader = ModelCall(self.architecture, *arguments, is_aside=True), Reader(self.sites)
+        add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, self._every_block, own.options)
         add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, KEY, _no_prefetch, own.options)
-        with tapped(own, [*self._taps(own), reader], backend):
+        with forward.snapshot(), tapped(own, [*self._taps(own), reader], backend):
             with suppress(AllRead):
-                forward(call)
+                forward.run(call)
             yield reader.mean()[..., -cond["cross_attn"].shape[1] if self._pads_left else 0 :]
+
+    def _every_block(self, executor: Executor, *args: Any, **kwargs: Any) -> Any:
+        options = args[5]
+        options["enable_teacache"] = False  # which that pack's own wrapper has just set
+        options["qwen_image21_cache"] = {"device": "off"}  # which is kept inside the blocks
+        with options_passed(self.architecture, options):
+            return executor(*args, **kwargs)
 
 
 def own_call(call: Call, rows: slice) -> Call:

@@ -1,16 +1,16 @@
 """Running other packs' model patches inside the gradient pass."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
-from comfy.ldm.modules.attention import attention_pytorch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_any_only, tree_map_only
+from torch.utils._pytree import tree_any_only, tree_map, tree_map_only
 
-from ..refusal import NoGradient
+from ..attention.kernels import Backend
+from ..refusal import NoGradient, is_out_of_memory
 
 
 class _OrdinaryTensors(TorchFunctionMode):
@@ -33,21 +33,30 @@ def call_foreign(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
         return function(*args, **kwargs)
 
 
+def _call_patch(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Patches overwrite what they have just read, so the backward pass keeps copies."""
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t):
+        return call_foreign(function, *args, **kwargs)
+
+
 def adapted(options: dict[str, Any]) -> dict[str, Any]:
     """A private copy of transformer options, whose patches and wrappers can be differentiated."""
 
-    def each(functions: list[Any]) -> list[Any]:
-        return [partial(call_foreign, function) for function in functions]
+    def each(call: Callable[..., Any], functions: list[Any]) -> list[Any]:
+        def one(part: Any) -> Any:  # an entry may also pair a class of layers with a function
+            return part if isinstance(part, type) else update_wrapper(partial(call, part), part)
 
-    replacements = options.get("patches_replace", {})
+        return tree_map(one, functions)
+
+    patches, replacements = options.get("patches", {}), options.get("patches_replace", {})
     return options | {
-        "patches": {kind: each(found) for kind, found in options.get("patches", {}).items()},
+        "patches": {kind: each(_call_patch, found) for kind, found in patches.items()},
         "patches_replace": {
             kind: {key: partial(_replace, kind, key, function) for key, function in slots.items()}
             for kind, slots in replacements.items()
         },
         "wrappers": {
-            kind: {key: each(found) for key, found in keyed.items()}
+            kind: {key: each(call_foreign, found) for key, found in keyed.items()}
             for kind, keyed in options.get("wrappers", {}).items()
         },
     }
@@ -57,17 +66,17 @@ def _replace(kind: str, key: Any, function: Callable[..., Any], *args: Any, **kw
     out = call_foreign(function, *args, **kwargs)
     if isinstance(out, Tensor) and args[0].requires_grad and not out.requires_grad:
         raise NoGradient(
-            f"the {kind} patch on {key} uses an attention back end with no backward",
-            "Start ComfyUI with --use-pytorch-cross-attention, or remove that patch.",
+            f"the {kind} patch on {key} uses an attention with no backward",
+            "Remove that patch.",
         )
     return out
 
 
 class ChainedAttention:
-    """Another pack's attention override over PyTorch's attention, unless it has no backward."""
+    """Another pack's attention override over the pass's back end, unless it has no backward."""
 
-    def __init__(self, override: Callable[..., Tensor]) -> None:
-        self._call = partial(call_foreign, override, attention_pytorch)
+    def __init__(self, override: Callable[..., Tensor], backend: Backend) -> None:
+        self._call, self._backend = partial(call_foreign, override, backend), backend
         self._has_backward: bool | None = None
 
     def __call__(self, _backend: Any, q: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -77,15 +86,15 @@ class ChainedAttention:
             out: Tensor = self._call(q, *args, **kwargs)
             if out.requires_grad or not q.requires_grad:
                 return out
-        return attention_pytorch(q, *args, **kwargs)
+        return self._backend(q, *args, **kwargs)
 
     def _probe(self, q: Tensor, args: Any, kwargs: Any) -> bool:
         # The hooks keep this side calculation out of any checkpoint around it.
         with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach(), lambda t: t):
             try:
                 torch.autograd.grad(self._call(q, *args, **kwargs).sum(), q)
-            except torch.cuda.OutOfMemoryError:
-                raise
-            except RuntimeError:
+            except RuntimeError as error:
+                if is_out_of_memory(error):
+                    raise
                 return False
         return True

@@ -1,26 +1,33 @@
 """The gradient of a loss on attention, with respect to the latent."""
 
+import logging
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from typing import Any
 
 import comfy.model_management
 import torch
 from comfy.cli_args import args as host_arguments
-from comfy.ldm.modules.attention import attention_pytorch
 from torch import Tensor
 
 from ..attention.kernels import OVERRIDE
 from ..attention.reading import Call, Forward, ReadingPass, own_call
-from ..refusal import NoGradient
+from ..models.families import family_of
+from ..refusal import NoGradient, is_out_of_memory
 from ..swap import swapped
 from ..types import Cond, Options
+from .backend import differentiable_backend, everywhere
 from .foreign import ChainedAttention, adapted, call_foreign
+from .fused import unfused
 from .memory import Footprint
 from .weights import Differentiable, compute_dtype
 
 _FP16_LOSS_SCALE = 1024.0
+_TOO_LARGE = (
+    "there is too little memory for its gradient",
+    "Make the picture smaller, or start ComfyUI with --reserve-vram 2.",
+)
 
 # From attention (B, h, w, T): each image's loss (B,), and its parts (B, n) for the report.
 Objective = Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -33,11 +40,17 @@ class GradientPass:
         self._reading, self._patcher, self._model = reading, reading.patcher, reading.patcher.model
         self._footprint = Footprint(self._model, reading.architecture, reading.sites[-1])
         self._chained: dict[int, ChainedAttention] = {}
+        self._backend = differentiable_backend()
         self.frugal = False
 
     @cached_property
     def _network(self) -> Differentiable:
-        return Differentiable(self._model.diffusion_model)
+        """With the models that patches bring, whose weights the host streams as well."""
+        more = [
+            *self._patcher.model_patches_models(),
+            *self._patcher.get_nested_additional_models(),
+        ]
+        return Differentiable([self._model.diffusion_model, *(patcher.model for patcher in more)])
 
     def gradient(
         self, cond: Cond, objective: Objective, x: Tensor, sigma: Tensor, options: Options
@@ -46,6 +59,9 @@ class GradientPass:
 
         Raises NoGradient where none can be had.
         """
+        if not (family := family_of(self._patcher)).has_gradient:
+            advice = "Use Bind Prompt, which needs none."
+            raise NoGradient(f"ComfyUI's {family.name} has no backward pass", advice)
         parts: list[Tensor] = []
 
         def differentiate(forward: Forward, call: Call) -> Tensor:
@@ -56,7 +72,14 @@ class GradientPass:
 
         if (other := options.get("model_function_wrapper")) is not None:
             options = options | {"model_function_wrapper": partial(call_foreign, other)}
-        gradient = self._reading.through_host(cond, x, sigma, options, differentiate)
+        try:
+            gradient = self._reading.through_host(cond, x, sigma, options, differentiate)
+        except (RuntimeError, AttributeError, TypeError) as error:
+            # If sampling itself has this fault, its own call will raise it.
+            if is_out_of_memory(error):
+                raise NoGradient(*_TOO_LARGE) from error
+            logging.warning("Semantic Binding's gradient pass failed.", exc_info=True)
+            raise _blocked(str(error).split(". ")[0][:200]) from error
         return (gradient, parts[0]) if parts else None
 
     def _within_memory(self, run: Callable[[slice], Any], x: Tensor) -> list[Any]:
@@ -67,8 +90,11 @@ class GradientPass:
                 else comfy.model_management
             )
             if self._footprint.needed(x.shape, frugal=False) <= owner.get_free_memory(x.device):
-                with suppress(torch.cuda.OutOfMemoryError):
+                try:
                     return [run(slice(None))]
+                except RuntimeError as error:
+                    if not is_out_of_memory(error):
+                        raise
                 comfy.model_management.soft_empty_cache()
             self.frugal = True
         return [run(slice(row, row + 1)) for row in range(len(x))]
@@ -76,15 +102,16 @@ class GradientPass:
     def _differentiate(
         self, cond: Cond, objective: Objective, forward: Forward, call: Call, rows: slice
     ) -> tuple[Tensor, Tensor]:
-        with _autograd(), self._network.lent():
+        with _autograd(), self._network.lent(), everywhere(self._backend):
             call = own_call(call, rows)
             x, c = call["input"].requires_grad_(), call["c"]
             options = c["transformer_options"] = adapted(c["transformer_options"])
             if (other := options.get(OVERRIDE)) is not None:
-                options[OVERRIDE] = self._chained.setdefault(id(other), ChainedAttention(other))
+                chained = ChainedAttention(other, self._backend)
+                options[OVERRIDE] = self._chained.setdefault(id(other), chained)
             if self.frugal:
-                forward = partial(self._footprint.checkpointed, forward)
-            with self._reading.reading(cond, forward, call, attention_pytorch) as attention:
+                forward = forward._replace(run=partial(self._footprint.checkpointed, forward))
+            with self._reading.reading(cond, forward, call, self._backend) as attention:
                 if not attention.requires_grad:
                     raise _blocked("the latent does not reach the attention")
                 loss, parts = objective(attention)
@@ -113,13 +140,11 @@ def _autograd() -> Iterator[None]:
         # PyTorch code in place of fused kernels, and no replay of recorded allocations.
         stack.enter_context(swapped(vars(comfy.model_management), "in_training", True))
         stack.enter_context(swapped(vars(host_arguments), "disable_comfy_compiler", True))
-        try:
-            yield
-        except RuntimeError as error:
-            causes = ("Inference tensors cannot", "no autograd formula", "by an inplace operation")
-            if any(cause in str(error) for cause in causes):
-                raise _blocked(str(error).split(". ")[0]) from error
-            raise
+        stack.enter_context(unfused())
+        # A ControlNet patch that meets a new size runs its VAE, and then loads the model again.
+        load = torch.inference_mode()(comfy.model_management.load_models_gpu)
+        stack.enter_context(swapped(vars(comfy.model_management), "load_models_gpu", load))
+        yield
 
 
 def _blocked(cause: str) -> NoGradient:

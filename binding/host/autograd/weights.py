@@ -5,7 +5,7 @@ that kept it would be wrong with no error. So a linear or convolution layer runs
 when sampling, and its backward asks the host for the weight again. A norm keeps a copy.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -15,20 +15,24 @@ import torch
 from comfy.quant_ops import QuantizedTensor
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.nn.grad import conv2d_input
+from torch.nn.grad import conv2d_input, conv3d_input
+from torch.utils.checkpoint import checkpoint
 
-from ..refusal import NoGradient
+from ..attention.passing import replaced_methods
+from ..refusal import NoGradient, is_out_of_memory
 from ..swap import swapped
 from .foreign import call_foreign
 
+_Conv = nn.Conv2d | nn.Conv3d
 _STOCK = {
     getattr(operations, name)
     for operations in (comfy.ops.disable_weight_init, comfy.ops.manual_cast)
-    for name in ("Linear", "Conv2d")
+    for name in ("Linear", "Conv2d", "Conv3d")
 }
 # Factors on a linear layer's input that are not in the weight that the host hands out.
 _SCALES = ("scale_weight", "pre_quant_scale")
-_PROBED_ROWS = 64
+_PROBED = 32  # rows, or a convolution's height and width
+_OWN_FORMAT = "its weight is in a format of its own"
 _FEW_POSITIONS = 128  # up to here, a convolution kernel mostly spends its time repacking the weight
 
 
@@ -78,13 +82,14 @@ def _scaled(layer: Any, weight: Tensor) -> Tensor:
 def input_gradient(layer: Any, shape: torch.Size, gradient: Tensor) -> Tensor:
     """A linear or convolution layer's backward."""
     with torch.no_grad(), borrowed(layer, gradient) as (weight, _):
-        if isinstance(layer, nn.Conv2d):
-            if layer.groups == 1 and gradient[:, 0].numel() <= _FEW_POSITIONS:
+        if isinstance(layer, _Conv):
+            is_flat = isinstance(layer, nn.Conv2d)
+            if is_flat and layer.groups == 1 and gradient[:, 0].numel() <= _FEW_POSITIONS:
                 columns = weight.flatten(1).T @ gradient.flatten(2)
                 spacing: Any = (layer.dilation, layer.padding, layer.stride)
                 return F.fold(columns, shape[2:], layer.kernel_size, *spacing)
             geometry: Any = (layer.stride, layer.padding, layer.dilation, layer.groups)
-            return conv2d_input(shape, weight, gradient, *geometry)
+            return (conv2d_input if is_flat else conv3d_input)(shape, weight, gradient, *geometry)
         return gradient @ _scaled(layer, weight)
 
 
@@ -101,16 +106,23 @@ class _Weightless(torch.autograd.Function):
 
 def _run(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     with torch.inference_mode():
-        out = type(layer).forward(layer, x.detach(), *args, **kwargs)
+        x = x.detach() if type(layer) in _STOCK else x.clone()  # fp8 layers clamp it in place
+        out = type(layer).forward(layer, x, *args, **kwargs)
     return alias(out)
+
+
+def _is_quantized(layer: Any) -> bool:
+    weight = layer.weight
+    is_fp8 = weight.is_floating_point() and weight.dtype.itemsize == 1
+    return isinstance(weight, QuantizedTensor) or (is_fp8 and not isinstance(layer, _Conv))
 
 
 def _run_smooth(layer: Any, x: Tensor) -> Tensor:
     """A quantized layer may round its input too, and rounding has no gradient."""
-    if not isinstance(layer.weight, QuantizedTensor):
+    if not _is_quantized(layer):
         return _run(layer, x)
     with torch.no_grad(), borrowed(layer, x) as (weight, bias):
-        return F.linear(x, _scaled(layer, weight), bias)
+        return alias(F.linear(x, _scaled(layer, weight), bias))  # no view: the host adds to it
 
 
 def _norm(layer: Any, x: Tensor) -> Tensor:
@@ -123,13 +135,26 @@ def _norm(layer: Any, x: Tensor) -> Tensor:
         return F.group_norm(x, layer.num_groups, weight, bias, layer.eps)
     if isinstance(layer, nn.LayerNorm):
         return F.layer_norm(x, layer.normalized_shape, weight, bias, layer.eps)
-    return F.rms_norm(x, layer.normalized_shape, weight, layer.eps)
+    # Unless it is fused, this one would keep two more copies of x, in fp32.
+    inputs = (x, layer.normalized_shape, weight, layer.eps)
+    return checkpoint(F.rms_norm, *inputs, use_reentrant=False, preserve_rng_state=False)
 
 
 def _other(name: str, layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if x.requires_grad:
         raise _refusal(name, layer, "this kind of layer is not supported")
     return _run(layer, x, *args, **kwargs)
+
+
+def _unbroken(
+    name: str, layer: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """A raw kernel's output has no gradient. The residual stream around it would hide that."""
+    out = forward(*args, **kwargs)
+    is_needed = any(isinstance(x, Tensor) and x.requires_grad for x in args)
+    if is_needed and isinstance(out, Tensor) and not out.requires_grad:
+        raise _refusal(name, layer, _OWN_FORMAT)
+    return out
 
 
 def _refusal(name: str, layer: nn.Module, reason: str) -> NoGradient:
@@ -140,21 +165,31 @@ def _refusal(name: str, layer: nn.Module, reason: str) -> NoGradient:
 
 
 class Differentiable:
-    """Lends a loaded network a backward pass with respect to its input."""
+    """Lends loaded networks a backward pass with respect to their input."""
 
-    def __init__(self, network: nn.Module) -> None:
+    def __init__(self, networks: Iterable[nn.Module]) -> None:
         self._forwards: list[tuple[dict[str, Any], str, Callable[..., Tensor]]] = []
         self._others: list[nn.Module] = []
-        self._checked: set[str] = set()
-        for name, module in network.named_modules():
+        self._checked: set[nn.Module] = set()
+        named = {module: name for network in networks for name, module in network.named_modules()}
+        for module, name in named.items():
+            is_leaf = not module._modules
+            if is_leaf and hasattr(module, "in_features") and not hasattr(module, "weight"):
+                raise _refusal(name, module, _OWN_FORMAT)  # as nunchaku's
             if isinstance(module, comfy.ops.CastWeightBiasOp):
                 self._add_layer(name, module)
-            elif module._parameters:
+                continue
+            for key in replaced_methods(module):
+                self._forwards.append((vars(module), key, partial(call_foreign, vars(module)[key])))
+            if module._parameters:
                 self._others.append(module)
+            if module._parameters and is_leaf:
+                forward = partial(_unbroken, name, module, module.forward)
+                self._forwards.append((vars(module), "forward", forward))
 
     @contextmanager
     def lent(self) -> Iterator[None]:
-        """Enter outside inference mode. The network is as it was afterwards."""
+        """Enter outside inference mode. The networks are as they were afterwards."""
         with ExitStack() as stack:
             for table, key, forward in self._forwards:
                 stack.enter_context(swapped(table, key, forward))
@@ -178,33 +213,42 @@ class Differentiable:
     def _forward_for(self, name: str, layer: Any) -> Callable[..., Tensor]:
         if isinstance(layer, (nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)):
             return partial(_norm, layer)
-        if isinstance(layer, nn.Conv2d):
+        if isinstance(layer, _Conv):
             if layer.padding_mode != "zeros" or "_conv_forward" in vars(layer):
                 raise _refusal(name, layer, "a tiling node has changed its padding")
         elif not hasattr(layer, "in_features"):
             return partial(_other, name, layer)
         return partial(self._linear, name, layer)
 
-    def _linear(self, name: str, layer: Any, x: Tensor) -> Tensor:
+    def _linear(self, name: str, layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if args or kwargs:  # as a VAE's causal convolution takes
+            return _other(name, layer, x, *args, **kwargs)
         if not x.requires_grad:
             return _run_smooth(layer, x)
-        if type(layer) not in _STOCK and name not in self._checked:
+        if type(layer) not in _STOCK and layer not in self._checked:
             _check_backward(name, layer, x.detach())
-            self._checked.add(name)
+            self._checked.add(layer)
         return _Weightless.apply(x, layer)
 
 
 def _check_backward(name: str, layer: Any, x: Tensor) -> None:
     """Refuse a layer that is more than the weight the host hands out: <Jx, g> = <x, J'g>."""
-    x = x[:1] if isinstance(layer, nn.Conv2d) else x.reshape(-1, x.shape[-1])[-_PROBED_ROWS:]
-    change = _run(layer, x) - _run(layer, torch.zeros_like(x))
+    # With x and g near 1. A real input may hold values that overflow fp16, or that fp8 clamps.
+    shape = (
+        x[:1, ..., :_PROBED, :_PROBED].shape if isinstance(layer, _Conv) else (_PROBED, x.shape[-1])
+    )
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(x)
+    bias = _run(layer, torch.zeros_like(x)).float()
+    change = _run(layer, x).float() - bias
+    pull = F.normalize(change.flatten(), dim=0).view_as(change) * _PROBED
     try:
-        back = input_gradient(layer, x.shape, change)
-    except torch.cuda.OutOfMemoryError:
-        raise
+        back = input_gradient(layer, x.shape, pull.to(x))
     except RuntimeError as error:
-        raise _refusal(name, layer, "its weight is in a format of its own") from error
-    expected, actual = change.float().square().sum(), (x.float() * back.float()).sum()
-    tolerance = 0.2 if isinstance(layer.weight, QuantizedTensor) else 0.02  # 4-bit inputs
-    if (expected - actual).abs() > tolerance * expected:
+        if is_out_of_memory(error):
+            raise
+        raise _refusal(name, layer, _OWN_FORMAT) from error
+    expected, actual = (change * pull).sum(), (x.float() * back.float()).sum()
+    tolerance = 0.2 if _is_quantized(layer) else 0.02  # 4-bit inputs
+    rounding = torch.finfo(x.dtype).eps * (bias * pull).abs().sum()
+    if not (expected - actual).abs() <= tolerance * expected + rounding:
         raise _refusal(name, layer, "its output does not follow from its weight")

@@ -17,6 +17,7 @@ from comfy.samplers import Sampler
 from torch import Tensor
 
 from ..attention.calls import ModelCall
+from ..attention.passing import options_passed
 from ..attention.reading import KEY, ReadingPass
 from ..attention.taps import Tap, tapped
 from ..models import architecture_of
@@ -156,7 +157,7 @@ class Run:
         options: Options,
         **more: Any,
     ) -> Tensor:
-        if self._methods and text is not None:
+        if self._methods and (text is not None or "txt_states" in more):  # Flux.3's text
             # With several GPUs, each has its own copy of the network.
             is_own = executor.class_obj is self.patcher.model
             architecture = self.architecture if is_own else architecture_of(executor.class_obj)
@@ -164,7 +165,7 @@ class Run:
             call = ModelCall(architecture, x, sigma, c, self.family.pads_left)
             if taps := self.taps(call):
                 c["transformer_options"] = copy_nested_dicts(options)
-                with tapped(call, taps):
+                with tapped(call, taps), options_passed(architecture, call.options):
                     return executor(x, sigma, concat, text, control, call.options, **more)
         return executor(x, sigma, concat, text, control, options, **more)
 

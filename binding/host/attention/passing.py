@@ -1,0 +1,45 @@
+"""Handing the transformer options to modules whose caller leaves them out."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+from torch import nn
+
+from ..models.architecture import Architecture
+from ..swap import swapped
+from ..types import Options
+from .kernels import OVERRIDE
+
+_NAME = "transformer_options"
+
+
+def replaced_methods(module: nn.Module) -> list[str]:
+    """Those that another pack has set on this one module."""
+    kind = type(module)
+    return [name for name in vars(module) if isinstance(getattr(kind, name, None), FunctionType)]
+
+
+@contextmanager
+def options_passed(architecture: Architecture, options: Options) -> Iterator[None]:
+    """Packs such as TeaCache swap in a copy of an old loop over the blocks, which passes none.
+
+    Only the attention override is handed on. The other patches stay off, as they are in stock.
+    """
+    with ExitStack() as stack:
+        if replaced_methods(architecture.network) and OVERRIDE in options:
+            own = {OVERRIDE: options[OVERRIDE]}
+            for module in (site.module for site in architecture.sites):
+                if _NAME in inspect.signature(type(module).forward).parameters:
+                    forward = partial(_with_options, module.forward, own)
+                    stack.enter_context(swapped(vars(module), "forward", forward))
+        yield
+
+
+def _with_options(forward: Callable[..., Any], own: Options, /, *args: Any, **kwargs: Any) -> Any:
+    if not any(isinstance(value, dict) for value in args):
+        kwargs[_NAME] = own | (kwargs.get(_NAME) or {})
+    return forward(*args, **kwargs)

@@ -1,0 +1,347 @@
+"""Every stock node that patches a supported model, beside regions and R-Bind."""
+
+import importlib
+import random
+import re
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import comfy.model_management
+import comfy.ops
+import folder_paths
+import node_helpers
+import pytest
+import torch
+from comfy.ldm.modules import attention
+from comfy_extras import nodes_model_patch
+from hosted import (
+    bound,
+    distance,
+    during_sampling,
+    gradients,
+    inputs,
+    latent,
+    plain,
+    reading_pass,
+    stock,
+)
+from neighbours import (
+    check_gradient,
+    check_negligible,
+    executed,
+    loaded,
+    stock_node,
+    stock_nodes,
+    tiny_vae,
+    with_both,
+)
+from semantic_binding.binding.host.autograd import backend
+from semantic_binding.binding.host.refusal import NoGradient
+from semantic_binding.binding.methods.inspection import inspect
+from semantic_binding.lab import random_models
+from test_weights import low_vram, poison  # noqa: F401
+from tiny import TINY, WIDTH, build, tiny_clip, tiny_model
+
+CAST = {"operations": comfy.ops.manual_cast}
+IMAGE = torch.rand(1, 32, 32, 3, generator=torch.Generator().manual_seed(0))  # not the run's size
+
+
+def z_image_control():
+    control = importlib.import_module("comfy.ldm.lumina.controlnet").ZImage_Control
+    network = control(256, 8, 4, 256, 1.0, n_control_layers=10, refiner_control=True, **CAST)
+    return {"model_patch": loaded(network), "vae": tiny_vae(16), "image": IMAGE}
+
+
+def qwen_control():
+    network = nodes_model_patch.QwenImageBlockWiseControlNet(6, dim=64, **CAST)
+    return {"model_patch": loaded(network), "vae": tiny_vae(16, is_video=True), "image": IMAGE}
+
+
+def uso():
+    network = nodes_model_patch.SigLIPMultiFeatProjModel(4, 2, 8, 64, **CAST)
+    states = torch.randn(1, 20, 4, 8, generator=torch.Generator().manual_seed(0))
+    seen = SimpleNamespace(all_hidden_states=states, penultimate_hidden_states=states[:, -2])
+    return {"model_patch": loaded(network), "clip_vision_output": seen}
+
+
+def supir():
+    """A tenth as wide as the host builds it."""
+    parts, network = importlib.import_module("comfy.ldm.supir.supir_modules"), torch.nn.Module()
+    sizes = {"context_dim": 2 * WIDTH, "adm_in_channels": WIDTH + 1536}
+    network.control_model = parts.GLVControl(4, 32, transformer_depth=(1, 1, 1), **sizes, **CAST)
+    own, joined = [32] * 4 + [64] * 3 + [128] * 3, [32] * 2 + [64] * 3 + [128] * 4 + [0]
+    adapters = [parts.ZeroSFT(a, a, b, **CAST) for a, b in zip(own, joined, strict=True)]
+    for at in (6, 3):
+        adapters.insert(at, parts.ZeroCrossAttn(max(own[at], 64), joined[at], **CAST))
+    adapters[3] = parts.ZeroCrossAttn(own[3], joined[3], **CAST)
+    network.project_modules = torch.nn.ModuleList(adapters)
+    image = IMAGE.repeat(1, 4, 4, 1)
+    return {"model_patch": loaded(network), "vae": tiny_vae(4), "image": image, "restore_cfg": 0}
+
+
+def hypernetwork():
+    folder = Path(tempfile.mkdtemp())
+    layer = random_models.randomise(torch.nn.Sequential(torch.nn.Linear(WIDTH, WIDTH)))
+    torch.save({WIDTH: [layer.state_dict()] * 2}, path := folder / f"{folder.name}.pt")
+    folder_paths.add_model_folder_path("hypernetworks", str(folder))
+    return {"hypernetwork_name": path.name}
+
+
+# By node: a family, and its inputs where the defaults would do nothing.
+INSIDE = {
+    "TomePatchModel": ("SD15", dict),
+    "HyperTile": ("SD15", lambda: {"tile_size": 32, "swap_size": 3, "max_depth": 1}),
+    "FreeU": ("SDXL", dict),
+    "FreeU_V2": ("SDXL", dict),
+    "HypernetworkLoader": ("SD15", hypernetwork),
+    "PatchModelAddDownscale": ("SD15", lambda: {"end_percent": 1.0}),
+    "SUPIRApply": ("SDXL", supir),
+    "FluxKVCache": ("Flux2", dict),
+    "USOStyleReference": ("Flux", uso),
+    "ScaleROPE": ("Flux", lambda: {"scale_x": 2.0}),
+    "ZImageFunControlnet": ("ZImage", z_image_control),
+    "QwenImageDiffsynthControlnet": ("QwenImage", qwen_control),
+    "NAGuidance": ("Flux", dict),
+}
+AROUND = {
+    "LatentApplyOperationCFG": ("SD15", lambda: {"operation": lambda latent: latent.tanh()}),
+    "PerpNeg": ("SD15", lambda: {"empty_conditioning": plain(tiny_clip("SD15"), "a hat")}),
+    "ModelSamplingDiscrete": ("SD15", lambda: {"sampling": "v_prediction"}),
+    "ModelComputeDtype": ("SD15", lambda: {"dtype": "fp32"}),
+    "UNetSelfAttentionMultiply": ("SD15", lambda: {"q": 1.5}),
+    "UNetCrossAttentionMultiply": ("SD15", lambda: {"q": 1.5}),
+    "EasyCache": ("SD3", lambda: {"reuse_threshold": 3.0, "start_percent": 0.0}),
+    "LazyCache": ("SD3", lambda: {"reuse_threshold": 3.0, "start_percent": 0.0}),
+    "Epsilon Scaling": ("SD15", dict),
+    "SkipLayerGuidanceSD3": ("SD3", lambda: {"layers": "1", "start_percent": 0.0}),
+    "SkipLayerGuidanceDiT": ("Flux", lambda: {"double_layers": "1", "start_percent": 0.0}),
+    "SkipLayerGuidanceDiTSimple": ("Flux", lambda: {"double_layers": "1"}),
+    "SelfAttentionGuidance": ("SD15", dict),
+    "PerturbedAttentionGuidance": ("SD15", dict),
+    "ModelSamplingContinuousEDM": ("SD15", dict),
+    "ModelSamplingContinuousV": ("SD15", dict),
+    "RescaleCFG": ("SD15", dict),
+    "TemporalScoreRescaling": ("SD3", dict),
+}
+_ON_SD3 = """ModelSamplingSD3 ModelSamplingAuraFlow ModelSamplingFlux ModelNoiseScale CFGOverride
+ModelAttentionBackend DifferentialDiffusion Mahiro RenormCFG CFGZeroStar CFGNorm FreSca APG TCFG"""
+AROUND |= dict.fromkeys(_ON_SD3.split(), ("SD3", dict))
+NODES = INSIDE | AROUND
+# Video, audio and 3D; other families; weights alone (test_weights.py); a compiler or several cards.
+OTHERS = """Video|Wan|wan|LTXV|MiniMax|Temporal|ContextWindows|Splat|StableCascade|HiDreamO1
+|Radiance|AnimaLLLite|Lora|ModelMerge|TorchCompile|MultiGPU|SelectModelDevice"""
+
+
+@torch.inference_mode()
+def patched(name):
+    family, more = NODES[name]
+    node, model = stock_node(name), tiny_model(family)
+    if family == "SDXL":  # these patches choose their blocks by width
+        model = random_models.build(
+            "SDXL", TINY["SDXL"][1] | {"model_channels": 32, "channel_mult": [1, 2, 4]}
+        )
+    elif name == "FluxKVCache":  # which changes the network's settings
+        model = build(family)
+    return executed(node, model=model, **more())
+
+
+def referring(name):
+    def change(conditioning):
+        if name not in ("FluxKVCache", "USOStyleReference"):
+            return conditioning
+        reference = latent(tiny_model(NODES[name][0]), size=(6, 10), seed=3)
+        return node_helpers.conditioning_set_values(
+            conditioning, {"reference_latents": [reference]}
+        )
+
+    return change
+
+
+def test_no_stock_patch_is_left_out():
+    others = re.compile(OTHERS, re.VERBOSE)
+    assert len(stock_nodes()) > 50
+    assert [name for name in stock_nodes() if name not in NODES and not others.search(name)] == []
+
+
+@pytest.mark.parametrize("name", NODES)
+def test_a_negligible_strength_is_stock(name):
+    check_negligible(NODES[name][0], lambda: patched(name), referring(name))
+
+
+@pytest.mark.parametrize("name", INSIDE)
+def test_the_gradient_passes_through_the_patch(name):
+    family, model = NODES[name][0], patched(name)
+    conditioning = referring(name)(bound(tiny_clip(family)))
+    side = 32 if name == "PatchModelAddDownscale" else 16
+    check_gradient(model, conditioning, latent(model, size=(side, side)), "all")
+
+
+@pytest.mark.parametrize("name", ["ZImageFunControlnet", "QwenImageDiffsynthControlnet"])
+def test_a_patchs_released_weights_do_not_reach_the_gradient(name, poison, low_vram):  # noqa: F811
+    family, x = NODES[name][0], [latent(tiny_model(NODES[name][0]))]
+    model, conditioning = patched(name), bound(tiny_clip(family))
+    ((expected, _),) = gradients(model, conditioning, x)
+    assert distance(expected, gradients(tiny_model(family), conditioning, x)[0][0]) > 0.05
+    held = poison()
+    assert distance(gradients(model, conditioning, x)[0][0], expected) < 1e-4
+    assert not held
+
+
+class Counter:
+    def __init__(self):
+        self.calls, self.nested, self.generator = 0, {"seen": []}, torch.Generator().manual_seed(0)
+
+    def __call__(self, h, options):
+        self.calls += 1
+        self.nested["seen"].append(h.shape)
+        self.total = getattr(self, "total", None)
+        if self.total is None:
+            self.total = torch.zeros(())
+        elif torch.is_inference_mode_enabled():
+            self.total += 1
+        drawn = torch.rand((), generator=self.generator) + torch.rand(()) + random.random()
+        return h + 1e-3 * (self.calls + len(self.nested["seen"]) + self.total + 100 * drawn)
+
+
+def counting_closure():
+    calls = 0
+
+    def patch(h, options):
+        nonlocal calls
+        calls += 1
+        return h + 1e-2 * calls
+
+    return patch
+
+
+@pytest.mark.parametrize("make", [Counter, counting_closure])
+def test_no_extra_pass_leaves_state_in_a_patch(make):
+    def with_patch():
+        random.seed(0)
+        model = tiny_model("SD15").clone()
+        model.set_model_input_block_patch(make())
+        return model
+
+    check_negligible("SD15", with_patch)
+    results = []
+    for is_inspected in (False, True):
+        model, arguments = with_patch(), inputs(steps=1)
+        stock(arguments | {"model": model})
+        if is_inspected:
+            with torch.inference_mode():
+                inspect(model, arguments["positive"], latent(model))
+        results.append(stock(arguments | {"model": model}))
+    assert torch.equal(*results)
+
+
+def test_a_patch_inside_a_block_may_overwrite_what_it_has_read():
+    def squash(n, options):
+        n[..., :8] = n[..., :8] * n.mean(-1, keepdim=True).tanh()
+        return n
+
+    model = tiny_model("SD15").clone()
+    model.set_model_attn1_output_patch(squash)
+    check_gradient(model, bound(tiny_clip("SD15")), latent(model))
+
+
+def test_a_patch_that_crashes_under_autograd_is_no_gradient():
+    model = tiny_model("SD15").clone()
+    model.set_model_input_block_patch(lambda h, _: torch.from_numpy(h.numpy()))
+    with pytest.raises(NoGradient, match=r"no gradient passes through it \(Can't call numpy"):
+        gradients(model, bound(tiny_clip("SD15")), [latent(model)])
+
+
+def test_a_loop_over_the_blocks_that_passes_no_options_is_still_bound():
+    """As TeaCache's, and other copies of an old forward pass."""
+    with torch.inference_mode():
+        model = build("Flux")
+    expected, network = with_both("Flux", model, 1.0), model.model.diffusion_model
+    loop = network.forward_orig
+
+    def old_loop(*args, transformer_options=None, **kwargs):
+        return loop(*({} if isinstance(value, dict) else value for value in args), **kwargs)
+
+    with mock.patch.object(network, "forward_orig", old_loop):
+        assert distance(with_both("Flux", model, 1.0), expected) < 1e-5
+
+
+def coupling(other, share):
+    """As Attention Couple: right of the base prompt's share, the picture gets another."""
+
+    def spread(q, k, v, options):
+        kinds, repeats = options["cond_or_uncond"], other.shape[1] // k.shape[1]
+        qs, ks = [], []
+        for kind, own_q, own_k in zip(kinds, q.chunk(len(kinds)), k.chunk(len(kinds)), strict=True):
+            qs += [own_q] * (2 - kind)
+            ks += [own_k.repeat(1, repeats, 1), other.expand(len(own_k), -1, -1)][: 2 - kind]
+        return torch.cat(qs), torch.cat(ks), torch.cat(ks)
+
+    def gather(out, options):
+        kinds, (height, width) = options["cond_or_uncond"], options["activations_shape"][-2:]
+        parts = iter(out.chunk(sum(2 - kind for kind in kinds)))
+        left = (torch.arange(width) < share * width).repeat(height)[:, None]
+        return torch.cat(
+            [next(parts) if k else next(parts).where(left, next(parts)) for k in kinds]
+        )
+
+    model = tiny_model("SD15").clone()
+    model.set_model_attn2_patch(spread)
+    model.set_model_attn2_output_patch(gather)
+    return model
+
+
+def test_under_attention_couple_the_base_prompt_alone_is_bound():
+    clip, two = tiny_clip("SD15"), {"latent_image": {"samples": torch.zeros(2, 4, 16, 16)}}
+    other = plain(clip, "a green hat " * 30)[0][0]
+    assert other.shape[1] == 2 * 77
+    check_negligible("SD15", lambda: coupling(other, 0.5), **two)
+    check_gradient(coupling(other, 0.5), bound(clip), latent(tiny_model("SD15")))
+    unused, alone = (
+        with_both("SD15", m, 1.0, **two) for m in (coupling(other, 1), tiny_model("SD15"))
+    )
+    assert distance(unused, alone) < 1e-3
+
+
+@pytest.mark.parametrize("family", ["SD15", "QwenImage", "ZImage"])
+def test_where_the_host_avoids_pytorch_attention_so_does_the_gradient(family, monkeypatch):
+    model = patched("ZImageFunControlnet") if family == "ZImage" else tiny_model(family)
+    conditioning, x = bound(tiny_clip(family)), [latent(model)]
+    ((expected, _),) = gradients(model, conditioning, x)
+    usual = attention.optimized_attention
+    for module in [m for name, m in sys.modules.items() if name.startswith("comfy.")]:
+        for name in {"optimized_attention", "optimized_attention_masked"} & vars(module).keys():
+            monkeypatch.setattr(module, name, attention.attention_split)
+    monkeypatch.setattr(comfy.model_management, "ENABLE_PYTORCH_ATTENTION", False)
+    monkeypatch.setattr(comfy.ops, "scaled_dot_product_attention", None)
+    monkeypatch.setattr(backend, "_LOGITS", 2**13)
+    for frugal in (False, True):
+        assert distance(gradients(model, conditioning, x, frugal=frugal)[0][0], expected) < 1e-3
+    assert attention.optimized_attention is attention.attention_split is not usual
+
+
+def test_the_gradients_attention_is_upcast_where_the_hosts_is(monkeypatch):
+    monkeypatch.setattr(comfy.model_management, "ENABLE_PYTORCH_ATTENTION", False)
+    q = torch.full((1, 4, 8), 200.0, dtype=torch.float16, requires_grad=True)
+    attend = backend.differentiable_backend()
+    assert attend(q, q, q, 1).isnan().all()
+    monkeypatch.setattr(attention, "FORCE_UPCAST_ATTENTION_DTYPE", {torch.float16: torch.float32})
+    assert torch.autograd.grad(attend(q, q, q, 1).sum(), q)[0].isfinite().all()
+
+
+def test_style_tokens_before_the_text_do_not_shift_the_words():
+    """They take a share of the attention. In the first block, the rest is split as before."""
+    model, conditioning = patched("USOStyleReference"), bound(tiny_clip("Flux"))
+
+    def read(guider, options):
+        cut, cond = reading_pass(guider, "block.0"), guider.conds["positive"][0]
+        maps = cut.attention(cond, latent(model), torch.tensor([0.8]), options)
+        return maps / maps.sum(-1, keepdim=True)
+
+    conditioning = referring("USOStyleReference")(conditioning)
+    styled, alone = (
+        during_sampling(m, conditioning, latent(model), read) for m in (model, tiny_model("Flux"))
+    )
+    assert distance(styled, alone) < 0.02
