@@ -99,8 +99,8 @@ def serve(
     """Everything the server writes goes to a temporary folder, never into the host's."""
     with tempfile.TemporaryDirectory(prefix="semantic-binding-") as scratch:
         base = Path(scratch)
-        pack = install(base / "custom_nodes")
-        shutil.copytree(ROOT / "lab" / "ground", pack.with_name("proving-ground"))
+        packs = install(base / "custom_nodes").parent
+        shutil.copytree(ROOT / "lab" / "ground", packs / "proving-ground")
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
@@ -109,12 +109,7 @@ def serve(
             *([] if use_gpu else ["--cpu"]),
             *("--listen", "127.0.0.1", "--port", str(port), "--base-directory", scratch),
             *("--database-url", "sqlite:///:memory:", "--disable-api-nodes"),
-            *(
-                "--disable-all-custom-nodes",
-                "--whitelist-custom-nodes",
-                pack.name,
-                "proving-ground",
-            ),
+            *("--disable-all-custom-nodes", "--whitelist-custom-nodes", *os.listdir(packs)),
             *("--use-pytorch-cross-attention", *options),
         ]
         with (

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import comfy.ldm.modules.attention as host
+import comfy.model_management
 import comfy.ops
 from torch import Tensor
 
@@ -54,7 +55,10 @@ class Kernels:
 
     def _general(self) -> Backend:
         backend = self.backend or host.optimized_attention
-        return backend if getattr(backend, "__name__", "") in _GENERAL else host.attention_pytorch
+        if getattr(backend, "__name__", "") in (*_GENERAL, "attention_pytorch"):
+            return backend
+        is_fused = comfy.model_management.pytorch_attention_enabled()  # not on older Radeons
+        return host.attention_pytorch if is_fused else host.attention_sub_quad
 
     def _call(
         self, attend: Backend, q: Tensor, k: Tensor, v: Tensor, mask: Any, width: int | None

@@ -23,6 +23,7 @@ from ..models.architecture import Projection, Site
 from ..swap import swapped
 from ..types import Options
 from .calls import ModelCall
+from .couple import coupled, own_rows
 from .kernels import OVERRIDE, Backend, Kernels
 
 
@@ -175,6 +176,9 @@ class _Tapping:
         stock: Callable[..., Tensor],
     ) -> Tensor:
         (q, k, v), inputs = qkv, self._call.inputs
+        if mask is None and (own := own_rows(self._call, len(q), k.shape[2])):
+            rest = (mask, options, kernels, stock)
+            return coupled(*own, qkv, stock, lambda part: self._attend(site, part, *rest))
         layout = self._call.architecture.layout(inputs, options)
         changers = [tap for tap in self._taps if site in tap.changes]
         readers = [tap for tap in self._taps if site in tap.reads]

@@ -54,6 +54,14 @@ _NETWORKS = {
 }
 
 
+def _style_tokens(options: Options) -> int:
+    """Those that USO Style Reference puts before the text, in three sets."""
+    patches = options.get("patches", {}).get("post_input", ())
+    models = [patch.model_patch.model for patch in patches if hasattr(patch, "model_patch")]
+    layers = [m.high_embedding_linear[0] for m in models if hasattr(m, "high_embedding_linear")]
+    return 3 * sum(layer.out_features for layer in layers)
+
+
 class Joint(Transformer):
     is_cross = False
 
@@ -83,6 +91,7 @@ class Joint(Transformer):
         text, image = self._padded(tokens), self._padded(math.prod(grid))
         if self._order is _Order.TEXT_IMAGE_REFERENCES:  # a patch may keep the references' keys
             at = self.network.register_tokens.shape[1] if self._has("register_tokens") else 0
+            at += _style_tokens(options)
             return Layout(grid, tokens, at + text, at + text + image, inputs.has_references, at)
         sizes = c.get("ref_shapes") or [latent.shape for latent in c.get("ref_latents") or ()]
         references = [self._padded(math.prod(self.grid(size))) for size in sizes]

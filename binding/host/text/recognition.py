@@ -16,13 +16,14 @@ from torch.nn import functional as F
 
 from ...spec import find_words
 from ...spec.breaks import BREAK
-from .tokens import CLIPS, T5_IDS, Encoded
+from .tokens import CLIPS, T5_IDS, T5S, Encoded
 
 TOLERANCE = 1e-2  # per token; a GPU may not encode the same text to the same bits twice
 _FAR = 1.2  # in distances to the nearest other token; beyond this, all misses count alike
 _NEAR = 0.6  # a vector this close to another token's is that token
 _JUMP = 0.5  # the price of other text, or padding, between two words
 _ENOUGH = 0.75  # the share of tokens found, less the share that are clearly others
+_ENOUGH_WINS = 0.8  # of the comparisons of a token with a rival; other words win half
 
 
 def recognise(
@@ -45,34 +46,43 @@ def recognise(
 def _find(encoder: Encoded, at: list[int], own: Sequence[Any], other: Sequence[Any]) -> list[int]:
     """The other text's token for each of the prompt's at these positions, or none."""
     ids, weights = (torch.tensor([encoder.entries[p][part] for p in at]) for part in (0, 1))
-    needed = 1.0
     if T5_IDS in own[1] and T5_IDS in other[1]:
-        distances = _FAR * (ids[:, None] != other[1][T5_IDS])
-    elif own[0].shape[2] == other[0].shape[2] and at[-1] < own[0].shape[1]:
-        both = (own[0][0, at], other[0][0, :: encoder.copies])
-        rows, others = (x[:, encoder.channels].float().cpu() for x in both)
-        if encoder.key in CLIPS or len(ids.unique()) == 1:
-            differs = torch.cdist(F.normalize(rows), F.normalize(others)) > TOLERANCE
-            is_free = (weights != 1) & (weights == 1).any()  # packs apply weights in many ways
-            distances = _FAR * (differs & ~is_free[:, None])
-        else:
-            distances, needed = _distances(ids, rows, others), _ENOUGH
-    else:
+        return _search(_FAR * (ids[:, None] != other[1][T5_IDS]), at, 1)
+    if own[0].shape[2] != other[0].shape[2] or at[-1] >= own[0].shape[1]:
         return []
+    both = (own[0][0, at], other[0][0, :: encoder.copies])
+    rows, others = (x[:, encoder.channels].float().cpu() for x in both)
+    at, rivals = [position // encoder.copies for position in at], ids[:, None] != ids
+    if encoder.key in CLIPS or not rivals.any():
+        differs = torch.cdist(F.normalize(rows), F.normalize(others)) > TOLERANCE
+        is_free = (weights != 1) & (weights == 1).any()  # packs apply weights in many ways
+        return _search(_FAR * (differs & ~is_free[:, None]), at, 1)
+    mine = _standard(rows, rows)
+    nearest = torch.cdist(mine, mine).masked_fill(~rivals, torch.inf).amin(1, keepdim=True)
+    if path := _search(torch.cdist(mine, _standard(others, rows)) / nearest, at, _ENOUGH):
+        return path
+    # Images can move every vector far. But they come before the text, so its place is known.
+    if encoder.key in T5S or (gained := len(others) - own[0].shape[1] // encoder.copies) <= 0:
+        return []
+    path = [position + gained for position in at]
+    likeness = mine @ _standard(others[path], others[path]).T
+    return path if (likeness.diagonal() > likeness)[rivals].float().mean() >= _ENOUGH_WINS else []
+
+
+def _standard(rows: Tensor, like: Tensor) -> Tensor:
+    """Unit vectors, without what the rows of `like` have in common."""
+    spread, centre = torch.std_mean(like, 0)
+    return F.normalize((rows - centre) / (spread + spread.mean()))
+
+
+def _search(distances: Tensor, at: list[int], needed: float) -> list[int]:
+    """A column for each row, if a `needed` share of them is then nearer than 1."""
     if len(at) > distances.shape[1]:
         return []
-    path = _cheapest_path(distances.clamp_max(_FAR), [p // encoder.copies for p in at])
+    path = _cheapest_path(distances.nan_to_num(_FAR).clamp_max(_FAR), at)
     is_found = distances[:, path].diagonal() < 1
     is_another = ~is_found & (distances[:, path].amin(0) < _NEAR)
     return path if is_found.sum() - is_another.sum() >= needed * len(at) else []
-
-
-def _distances(ids: Tensor, rows: Tensor, others: Tensor) -> Tensor:
-    """From each of the prompt's tokens to each other row, over that to its nearest other token."""
-    spread, centre = torch.std_mean(rows, 0)
-    rows, others = (F.normalize((x - centre) / (spread + spread.mean())) for x in (rows, others))
-    nearest = torch.cdist(rows, rows).masked_fill(ids[:, None] == ids, torch.inf).amin(1)
-    return (torch.cdist(rows, others) / nearest[:, None]).nan_to_num(_FAR)
 
 
 def _cheapest_path(costs: Tensor, at: list[int]) -> list[int]:

@@ -16,7 +16,7 @@ from .alignment import Pieces, Spelling, align, align_in_template, byte_text, se
 
 # The host's tokenizer keys. CLIP's name the attribute that holds each tokenizer and encoder.
 CLIPS = {"l": "clip_l", "g": "clip_g", "h": "clip_h"}
-_T5S = ("t5xxl", "pile_t5xl")
+T5S = ("t5xxl", "pile_t5xl")
 _GEMMAS = ("gemma2_2b", "gemma3_4b")
 _LLMS = (
     *("qwen3_4b", "qwen3_8b", "qwen3vl_4b", "qwen3vl_8b", "qwen25_3b", "qwen25_7b"),
@@ -87,7 +87,7 @@ def _locate(
     key, first, end = part
     tokenizer = getattr(clip.tokenizer, CLIPS.get(key, key), None)
     tokenizer = tokenizer or getattr(clip.tokenizer, clip.tokenizer.clip)
-    spell: Callable[[Pieces], Spelling] = sentencepiece_text if key in _T5S + _GEMMAS else byte_text
+    spell: Callable[[Pieces], Spelling] = sentencepiece_text if key in T5S + _GEMMAS else byte_text
 
     def entries_of(chunks: Chunks) -> dict[int, Entry]:
         return {at: e for at, e in _entries(clip, key, chunks, first) if at < end}
@@ -97,7 +97,7 @@ def _locate(
         return spell([(at, tokenizer.inv_vocab[token]) for at, token in ids])
 
     entries = entries_of(tokens[key])
-    if key in CLIPS or key in _T5S:
+    if key in CLIPS or key in T5S:
         pairs = align(prompt, spelling(entries))
     else:  # the head of its template is what any two prompts start with
         a, b = (spelling(entries_of(tokenize(clip, text)[1][key])) for text in "ab")
@@ -129,7 +129,7 @@ def _layout(clip: Clip, tokens: dict[str, Chunks], length: int) -> list[_Part]:
         if type(clip.tokenizer).__name__ == "LongCatImageTokenizer":  # it cuts the tail too
             size -= [entry[0] for entry in tokens[main[0]][0]][::-1].index(_END_OF_TURN) + 1
         return [_Part(main[0], length - size, length)] if size >= length else []
-    if len(main) > 1 or not set(main) <= set(_T5S):
+    if len(main) > 1 or not set(main) <= set(T5S):
         return []
     t5 = sum(sizes[key] for key in main)
     if t5 == length:
