@@ -1,3 +1,5 @@
+from unittest import mock
+
 import comfy.ldm.modules.attention
 import comfy.model_management
 import literal
@@ -136,17 +138,17 @@ def test_another_attention_override_is_chained_unless_it_has_no_backward(family)
 
 def test_a_replaced_cross_attention_is_still_read():
     model, conditioning = tiny_model("SD15"), bound(tiny_clip("SD15"))
-    patched, calls = model.clone(), []
+    patched, note = model.clone(), mock.Mock()  # a pass puts a patch's own lists back
 
     def replacement(q, k, v, options):
-        calls.append(options["block"])
+        note(options["block"])
         return comfy.ldm.modules.attention.attention_pytorch(q, k, v, options["n_heads"])
 
     patched.set_model_attn2_replace(replacement, "input", 7)
     (actual, _), (expected, _) = (
         gradients(m, conditioning, [latent(m)])[0] for m in (patched, model)
     )
-    assert calls == [("input", 7)]
+    note.assert_called_once_with(("input", 7))
     assert distance(actual, expected) < 1e-5
 
 

@@ -1,4 +1,5 @@
 import logging
+from unittest import mock
 
 import comfy.cldm.cldm
 import comfy.cli_args
@@ -148,13 +149,13 @@ def test_a_patched_model_carries_nothing_to_the_next_prompt_or_size():
 
 
 def test_other_packs_wrappers_still_run():
-    model, calls = tiny_model("SD15").clone(), []
+    model, note = tiny_model("SD15").clone(), mock.Mock()  # a pass puts a patch's own lists back
 
     def wrap(name):
-        return lambda executor, *a, **k: (calls.append(name), executor(*a, **k))[1]
+        return lambda executor, *a, **k: (note(name), executor(*a, **k))[1]
 
     def unet_wrapper(apply_model, call):
-        calls.append("gradient" if call["input"].requires_grad else "step")
+        note("gradient" if call["input"].requires_grad else "step")
         return apply_model(call["input"], call["timestep"], **call["c"])
 
     model.add_wrapper_with_key(WrappersMP.SAMPLER_SAMPLE, "before", wrap("before"))
@@ -162,6 +163,7 @@ def test_other_packs_wrappers_still_run():
     model = applied(model)
     model.add_wrapper_with_key(WrappersMP.SAMPLER_SAMPLE, "after", wrap("after"))
     stock(inputs(model=model, steps=2, cfg=1.0))
+    calls = [call.args[0] for call in note.call_args_list]
     assert calls == ["before", "after", "gradient", "gradient", "step", "step"]
 
 
