@@ -150,6 +150,8 @@ def main() -> int:
         pip("install", "-q", "diffusers~=0.44.0")
     if command == "train" and arguments[:1] == ["subjects"]:
         return lab("parser.train_subjects", arguments[1:])
+    if command == "train" and arguments[:1] == ["faces"]:
+        return lab("ground.faces", arguments[1:])
     if command == "train" and arguments[:1] == ["stanza"]:
         return lab("parser.throwaway", arguments[1:])
     if command == "train" and arguments[:1] == ["builtin"]:

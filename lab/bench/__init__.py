@@ -1,9 +1,9 @@
-"""The benchmarks: `python dev.py bench quality|speed|compbench`."""
+"""The benchmarks: `python dev.py bench NAME`."""
 
 import importlib
 import sys
 
-_NAMES = ("quality", "speed", "compbench")
+_NAMES = ("quality", "speed", "compbench", "characters", "loras")
 
 
 def main(argv: list[str]) -> None:
