@@ -9,7 +9,8 @@ from comfy_api.latest import io, ui
 from ..binding.guidance.presets import PRESETS, Settings
 from ..binding.host.sampling.method import Report, Request
 from ..binding.host.types import Patcher
-from ..binding.methods.rbind import Guided, with_rbind
+from ..binding.methods.rbind import with_rbind
+from ..binding.methods.rbind_facts import Guided
 from .plot import plot_losses
 from .reports import Audience, awaiting
 from .sockets import CATEGORY, SettingsType
@@ -31,8 +32,8 @@ def _rbind_inputs() -> list[Any]:
         io.Combo.Input(
             "preset",
             options=list(PRESETS),
-            tooltip="balanced leaves out steps too late to change the layout. fast makes a quarter "
-            "of the updates. paper is the published algorithm.",
+            tooltip="balanced adds regions and up to six corrections. fast makes two. best also "
+            "picks among 12 start noises, so the layout changes. paper is the published algorithm.",
         ),
         io.Float.Input(
             "strength",
@@ -40,7 +41,8 @@ def _rbind_inputs() -> list[Any]:
             min=0.0,
             max=10.0,
             step=0.05,
-            tooltip="Multiplies the size of each update. 0 turns guidance off.",
+            tooltip="How far each correction moves the picture. Lower it if pictures turn harsh. "
+            "0 turns this node's guidance off.",
         ),
         SettingsType.Input("settings", optional=True, tooltip="Overrides from R-Bind Settings."),
     ]
@@ -49,9 +51,7 @@ def _rbind_inputs() -> list[Any]:
 def _ksampler_inputs() -> list[Any]:
     stock = comfy.samplers.KSampler
     return [
-        io.Model.Input(
-            "model", tooltip="Stable Diffusion, Flux, Chroma, Z-Image, Qwen-Image or Krea 2."
-        ),
+        io.Model.Input("model", tooltip="The model to sample with."),
         io.Int.Input(
             "seed",
             default=0,
@@ -74,7 +74,7 @@ def _ksampler_inputs() -> list[Any]:
         ),
         io.Combo.Input("sampler_name", options=stock.SAMPLERS, tooltip="The sampling algorithm."),
         io.Combo.Input("scheduler", options=stock.SCHEDULERS, tooltip="How the noise falls."),
-        io.Conditioning.Input("positive", tooltip="From Encode Bindings."),
+        io.Conditioning.Input("positive", tooltip="From Bind Prompt or Encode Bindings."),
         io.Conditioning.Input("negative", tooltip="What to avoid. It is never guided."),
         io.Latent.Input("latent_image", tooltip="The latent to denoise."),
         io.Float.Input(

@@ -107,7 +107,8 @@ def gradients(model, conditioning, latents, sigma=0.8, layers=None, weights=None
 
     def use(guider, options):
         ((cond, targets),) = positive_targets(guider)
-        cut, objective = GradientPass(reading_pass(guider, layers)), plan.objective(targets)
+        cut = GradientPass(reading_pass(guider, layers))
+        objective = plan.objective(targets, latents[0].device)
         cut.frugal = frugal
         return [
             cut.gradient(cond, objective, x.clone(), torch.full((len(x),), sigma), options)

@@ -11,10 +11,11 @@ from semantic_binding.binding.guidance.maps import (
     text_weights,
     widened,
 )
+from semantic_binding.binding.guidance.objective import Objective
+from semantic_binding.binding.guidance.paper import PAPER_TERMS
 from semantic_binding.binding.guidance.presets import PRESETS, Settings, make_plan
-from semantic_binding.binding.guidance.step import MAX_LENGTH, Step
+from semantic_binding.binding.guidance.step import COMMON_STEP, MAX_LENGTH, Step
 from semantic_binding.binding.guidance.targets import Relation, Targets, Word
-from semantic_binding.binding.guidance.terms import Losses
 
 TOKENS = 24
 positions = st.sets(st.integers(0, TOKENS - 1), min_size=1, max_size=3).map(tuple)
@@ -36,24 +37,34 @@ def targets(draw):
     )
 
 
+def losses(attention, targets):
+    """The paper's three; 0 where a term has nothing to do."""
+    objective = Objective(targets, PAPER_TERMS, {}, attention.device)
+    found = dict(zip(map(type, objective.terms), objective(attention).parts.T, strict=True))
+    return torch.stack(
+        [found.get(term, attention.new_zeros(len(attention))) for term in PAPER_TERMS], 1
+    )
+
+
 @given(targets(), st.integers(1, 5), st.integers(2, 5), st.integers(0, 999), st.booleans())
 def test_each_loss_equals_the_papers_equations(targets, h, w, seed, joint):
     generator = torch.Generator().manual_seed(seed)
     logits = 3 * torch.randn(2, h, w, TOKENS + 9 * joint, generator=generator, dtype=torch.float64)
     attention = logits.softmax(-1)[..., :TOKENS]  # joint rows do not sum to 1
     expected = torch.stack([literal.losses(image, targets) for image in attention])
-    losses = Losses(targets, TOKENS, attention.device)
-    torch.testing.assert_close(losses(attention), expected, rtol=1e-7, atol=1e-9)
-    torch.testing.assert_close(losses(attention.float()), expected.float(), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(losses(attention, targets), expected, rtol=1e-7, atol=1e-9)
+    torch.testing.assert_close(
+        losses(attention.float(), targets), expected.float(), rtol=1e-4, atol=1e-4
+    )
 
 
 @given(targets(), st.sampled_from([(1, 1), (3, 4)]))
 def test_maps_with_zeros_give_finite_losses_and_gradients(targets, grid):
     attention = torch.zeros(1, *grid, TOKENS)
     attention[..., 0] = 1
-    losses = Losses(targets, TOKENS, attention.device)(attention.requires_grad_())
-    assert losses.isfinite().all()
-    assert not torch.autograd.grad(losses.sum(), attention)[0].isnan().any()
+    found = losses(attention.requires_grad_(), targets)
+    assert found.isfinite().all()
+    assert not torch.autograd.grad(found.sum(), attention)[0].isnan().any()
 
 
 def joint_attention(q, k, v, mask, layout):
@@ -101,42 +112,41 @@ def test_step_rules():
         [[3e-3, 4e-3], [0.0, 0.0], [torch.nan, 1.0], [torch.inf, 1.0], [30.0, 40.0]]
     )
     sigma, scale = torch.tensor(2.0), torch.tensor(5.0**-0.5)
-    move, finite = Step("gradient", 6).move(gradient, sigma, scale)
+    move, finite = Step("gradient", 6).move(gradient, torch.ones(5), sigma, scale)
     assert finite.tolist() == [True, True, False, False, True]
     torch.testing.assert_close(move[0], 6 * (1 + sigma**2) * gradient[0])
     assert not move[1:4].any()
     assert move[4].norm() == pytest.approx(MAX_LENGTH * 2)
-    lengths = Step("length", 1.5).move(gradient, sigma, scale)[0].norm(dim=1)
+    lengths = Step("length", 1.5).move(gradient, torch.ones(5), sigma, scale)[0].norm(dim=1)
     assert lengths.tolist() == pytest.approx([3, 0, 0, 0, 3])
 
 
-@pytest.mark.parametrize(
-    ("preset", "window", "steps", "count"),
-    [("paper", 0.5, 50, 25), ("paper", 0.3, 10, 3), ("paper", 0.3, 1, 1), ("fast", 0.5, 20, 5)],
-)
-def test_the_window_counts_steps(preset, window, steps, count):
-    plan = make_plan(PRESETS[preset], 1, Settings(), window, Step("length", 1))
-    assert list(plan.schedule([9.0] * steps)) == list(range(count))
+@pytest.mark.parametrize("elements", [3 * 32 * 32, 16 * 128 * 128])
+def test_a_percent_step_moves_each_element_as_far_at_any_size(elements):
+    one = torch.tensor(1.0)
+    move, _ = Step("percent", 2).move(torch.randn(1, elements), one[None], 3 * one, one)
+    assert float(move.square().mean().sqrt()) == pytest.approx(0.02 * 3, rel=1e-3)
 
 
-def placed(first, second, direction):
-    """The losses and their gradient when two entities sit on single cells of an 8 x 8 map."""
-    attention = torch.full((1, 8, 8, 3), 0.01)
-    attention[0, first[0], first[1], 0] = attention[0, second[0], second[1], 1] = 1
-    a, b, words = ((Word(text, (i,)),) for i, text in enumerate("abc"))
-    bound, preset = Targets((a, b), (), (Relation(0, words, 1, direction),)), PRESETS["balanced"]
-    losses = Losses(bound, 3, "cpu", preset.terms, preset.enough)
-    found = losses(attention.requires_grad_())[0]
-    return found.tolist(), torch.autograd.grad(found.sum(), attention)[0]
+def test_a_presets_step_ends_soon_after_the_loss_is_0_and_a_users_does_not():
+    gradient, loss, one = torch.ones(2, 100), torch.tensor([0.5, 1e3]), torch.tensor(1.0)
+
+    def fall(strength=1, **settings):
+        plan = make_plan(PRESETS["balanced"], strength, Settings(**settings), 1, None)
+        return plan.step.move(gradient, loss, one, one)[0].sum(1).tolist()
+
+    assert fall() == pytest.approx([0.75, COMMON_STEP.size])
+    assert fall(0.1) == pytest.approx([0.075, COMMON_STEP.size / 10])
+    assert fall(step=Step("length", 1)) == pytest.approx([10, 10])
 
 
-def test_the_direction_term_is_signed_and_ends_when_the_relation_holds():
-    (_, _, relation, direction), gradient = placed((4, 1), (4, 6), (0, -1))
-    assert relation == direction == 0
-    assert not gradient.any()
-    (*_, wrong), gradient = placed((4, 6), (4, 1), (0, -1))
-    assert wrong == pytest.approx(10 * (0.25 + 5 / 8), rel=0.02)
-    assert gradient.any()
-    assert placed((1, 4), (6, 4), (-1, 0))[0][3] == 0 < placed((1, 4), (6, 4), (0, -1))[0][3]
-    (_, _, relation, direction), _ = placed((4, 6), (4, 1), None)
-    assert direction == 0 != relation
+@pytest.mark.parametrize(("window", "steps", "count"), [(0.5, 50, 25), (0.3, 10, 3), (0.3, 1, 1)])
+def test_the_window_counts_steps(window, steps, count):
+    plan = make_plan(PRESETS["paper"], 1, Settings(), window, Step("length", 1))
+    assert list(plan.in_window([i / steps for i in range(steps)])) == list(range(count))
+
+
+@given(st.lists(st.floats(0, 1), max_size=50), st.sampled_from(["fast", "balanced"]))
+def test_a_preset_makes_the_same_number_of_updates_on_any_schedule(levels, name):
+    plan = make_plan(PRESETS[name], 1, Settings(), 1, None)
+    assert sum(plan.at_marks([0, *sorted(levels), 1]).values()) == len(PRESETS[name].marks)

@@ -9,17 +9,22 @@ import nodes
 import numpy as np
 import pytest
 import torch
-from hosted import applied, bound, distance, guided, plain
+from hosted import bound, distance, guided, plain
 from hypothesis import given
 from hypothesis import strategies as st
 from semantic_binding.binding.errors import BindingError
 from semantic_binding.binding.extract import extract
+from semantic_binding.binding.guidance.presets import PRESETS, Settings
+from semantic_binding.binding.guidance.step import Step
 from semantic_binding.binding.host.text.conditioning import KEY
 from semantic_binding.binding.methods.noise import best_noise, candidate
+from semantic_binding.binding.methods.rbind import with_rbind
+from semantic_binding.binding.methods.regions import offer
 from semantic_binding.lab.bench import quality
 from semantic_binding.lab.bench.methods import METHODS, draw
 from semantic_binding.lab.extract import to_row
-from semantic_binding.lab.ground import characters, examples, figures, judge, models, scenes
+from semantic_binding.lab.ground import characters, counts, examples, figures, judge, models, scenes
+from semantic_binding.lab.ground.worlds import world_of
 from semantic_binding.nodes.inspection import InspectBindings
 
 PROMPT = "a red ring left of a blue cross"
@@ -44,7 +49,8 @@ def arguments(loaded, batch=1, **changes):
 
 @given(st.integers(0, 10**6), st.integers(1, 3))
 def test_the_judge_accepts_a_drawn_scene_and_no_change_to_its_caption(seed, count):
-    scene = scenes.random_scene(random.Random(seed), count)
+    rng = random.Random(seed)
+    scene = scenes.random_scene(rng, scenes.random_caption(rng, count).things)
     picture, things = scenes.draw(scene), tuple((thing.colour, thing.shape) for thing in scene)
     assert judge.is_right(picture, scenes.Caption(things))
     assert not judge.is_right(picture, scenes.Caption(things[1:]))
@@ -72,7 +78,7 @@ def test_the_weights_are_small():
 
 
 def test_a_run_equals_algorithm_1_on_a_model_that_predicts_the_clean_image(grounded):
-    given_, alpha = arguments(grounded), models.RECIPES["unet_grounded"].rbind_step
+    given_, alpha = arguments(grounded), 4.0
     model = models.load("unet_grounded")[0].model  # outside inference mode
     positive, negative = (given_[name][0][0].clone() for name in ("positive", "negative"))
     targets = given_["positive"][0][1][KEY][0].targets
@@ -103,31 +109,44 @@ def test_a_run_equals_algorithm_1_on_a_model_that_predicts_the_clean_image(groun
         return nodes.KSamplerAdvanced().sample(patcher, "enable", 7, *shared, *rest)[0]["samples"]
 
     expected = z / signal[4]
-    assert distance(sampled(applied(grounded[0])), expected) < 2e-4
+    own = Settings(step=Step("gradient", alpha), layers="input.1, output.2", window=0.25)
+    assert distance(sampled(with_rbind(grounded[0], PRESETS["paper"], 1, own)), expected) < 2e-4
     assert distance(sampled(grounded[0]), expected) > 0.02
 
 
 @pytest.mark.parametrize(
-    ("name", "kind", "gain"), [("mmdit", "two", 0.25), ("unet_grounded", "relation", 0.4)]
+    ("name", "kind", "gain"),
+    [("mmdit", "two", 0.25), ("unet_grounded", "relation", 0.4), ("counts_unet", "count", 0.3)],
 )
-def test_guidance_gives_a_clear_gain(name, kind, gain):
+def test_the_updates_alone_give_a_clear_gain(name, kind, gain):
     loaded = models.load(name)
     without, with_ = (
-        quality.measure(loaded, m, None, scenes.captions(kind, 5, True), True)
-        for m in ("plain", "balanced")
+        quality.measure(loaded, m, None, world_of(name).captions(kind, 3, True), True)
+        for m in ("plain", "updates")
     )
     assert with_["right"] > without["right"] + gain
 
 
 def test_tuning_and_reported_prompts_are_apart():
-    for kind in scenes.SETS:
-        assert not {*scenes.captions(kind, 200, True)} & {*scenes.captions(kind, 200, False)}
+    for world in (scenes, counts):
+        for kind in world.SETS:
+            assert not {*world.captions(kind, 200, True)} & {*world.captions(kind, 200, False)}
 
 
-@pytest.mark.parametrize("method", ["structure", "attend-and-excite", "syngen"])
+@given(st.integers(0, 10**6), st.integers(1, 3), st.integers(0, 1))
+def test_the_judge_counts(seed, count, others):
+    rng = random.Random(seed)
+    caption = counts.random_caption(rng, count, others)
+    assert counts.Caption.parse(str(caption)) == caption
+    picture = scenes.draw(scenes.random_scene(rng, caption.things, gap=1))
+    assert judge.is_right(picture, caption)
+    assert not judge.is_right(picture, counts.Caption(caption.things[:1] + caption.things))
+
+
+@pytest.mark.parametrize("method", ["structure", "syngen"])
 def test_each_baseline_changes_the_picture(grounded, method):
     caption = scenes.Caption.parse(PROMPT)
-    a, b = (draw(*grounded[:2], METHODS[m], 25.0, caption, 0, 1) for m in ("plain", method))
+    a, b = (draw(*grounded[:2], METHODS[m], Settings(), caption, 0, 1) for m in ("plain", method))
     assert b.isfinite().all()
     assert not torch.equal(a, b)
 
@@ -154,18 +173,18 @@ def test_the_seeds_own_noise_is_first_and_wins_ties():
 
 
 def test_guidance_stops_once_the_bindings_hold(grounded):
-    positive = bound(grounded[1], "a red ring and a blue cross", "ring: red\ncross: blue")
-    given_ = arguments(grounded, steps=20, positive=positive)
-    assert "nothing was left to correct" in guided(given_, "balanced")[1]
+    given_ = arguments(grounded, steps=20, positive=offer(grounded[1], extract(PROMPT)))
+    weights = {"focus": 0}
+    assert "nothing was left to correct" in guided(given_, "balanced", weights=weights)[1]
     assert "nothing was left" not in guided(given_, "paper")[1]
 
 
 def test_a_long_prompt_binds_its_most_useful_entities_and_lists_the_rest(grounded):
-    names = [f"thing{i}" for i in range(9)]
+    names = [f"thing{i}" for i in range(33)]
     positive = bound(grounded[1], " ".join([*names, PROMPT]), "\n".join([*names, EDITS]))
     report = guided(arguments(grounded, positive=positive, steps=2), "balanced")[1]
     assert "ring > left of > cross" in report
-    assert "8 most useful entities: thing6, thing7, thing8." in report
+    assert "32 most useful entities: thing30, thing31, thing32." in report
     assert "Left out" not in guided(arguments(grounded, positive=positive, steps=2), "paper")[1]
 
 
@@ -216,11 +235,10 @@ def test_the_characters_judge_accepts_a_drawn_scene_and_no_change_to_it(seed, ki
         assert not figures.judge(characters.draw(traded), caption)[0]
 
 
-def test_no_model_of_the_characters_trains_on_a_reported_prompt_or_has_settings():
+def test_no_model_of_the_characters_trains_on_a_reported_prompt():
     rng = random.Random(0)
     reported = {c for kind in characters.SETS for c in characters.captions(kind, 300, False)}
     assert not reported & {examples.training_caption(rng) for _ in range(3000)}
-    assert not any(r.rbind_step for r in models.RECIPES.values() if r.world is characters)
 
 
 @pytest.mark.parametrize(

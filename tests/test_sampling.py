@@ -1,4 +1,5 @@
 import logging
+from copy import deepcopy
 from unittest import mock
 
 import comfy.cldm.cldm
@@ -14,9 +15,11 @@ import pytest
 import torch
 from comfy.patcher_extension import WrappersMP
 from comfy_extras.nodes_easycache import EasyCacheNode
-from hosted import PROMPT, applied, bound, distance, guided, inputs, plain, stock
+from comfy_extras.nodes_model_advanced import ModelSamplingDiscrete
+from hosted import PROMPT, applied, bound, distance, gradients, guided, inputs, latent, plain, stock
 from semantic_binding.binding.errors import BindingError
 from semantic_binding.binding.guidance.step import Step
+from semantic_binding.binding.guidance.terms import TERMS
 from semantic_binding.binding.host.autograd import weights
 from semantic_binding.binding.host.autograd.memory import Footprint
 from semantic_binding.binding.host.text.conditioning import KEY
@@ -26,10 +29,12 @@ from semantic_binding.nodes.settings import RBindSettings
 from tiny import FAMILIES, TINY, build, tiny_clip, tiny_model
 
 
-def test_a_run_equals_algorithm_1_in_the_unit_variance_latent():
+@pytest.mark.parametrize("prediction", ["eps", "v_prediction"])
+def test_a_run_equals_algorithm_1_in_the_unit_variance_latent(prediction):
     """SD1.5's schedule and step size. The reference is DDIM, written with alpha-bar."""
     steps, cfg, alpha = 6, 3.0, 6.0
     arguments = inputs(steps=steps, cfg=cfg)
+    (arguments["model"],) = ModelSamplingDiscrete().patch(arguments["model"], prediction, False)
     model = build("SD15").model
     positive, negative = (arguments[name][0][0].clone() for name in ("positive", "negative"))
     targets = arguments["positive"][0][1][KEY][0].targets
@@ -52,6 +57,8 @@ def test_a_run_equals_algorithm_1_in_the_unit_variance_latent():
         with torch.no_grad():
             conditional, unconditional = network(z, i, positive)[0], network(z, i, negative)[0]
             noise = unconditional + cfg * (conditional - unconditional)
+            if prediction == "v_prediction":
+                noise = alpha_bar[i].sqrt() * noise + (1 - alpha_bar[i]).sqrt() * z
             clean = (z - (1 - alpha_bar[i]).sqrt() * noise) / alpha_bar[i].sqrt()
             z = alpha_bar[i + 1].sqrt() * clean + (1 - alpha_bar[i + 1]).sqrt() * noise
     expected = model.process_latent_out(z)
@@ -172,6 +179,21 @@ def test_a_step_cache_does_not_answer_the_gradient_pass():
     assert guided(inputs(model=cached, steps=8))[1].startswith("Guided 4 of 8 steps with 8 updates")
 
 
+def test_v_prediction_with_zero_terminal_snr_moves_by_the_papers_step():
+    """Its first sigma is in the thousands, where a wrong scale would show at once."""
+    (model,) = ModelSamplingDiscrete().patch(tiny_model("SD15"), "v_prediction", True)
+    arguments, seen = inputs(model=model, steps=1, cfg=1.0), mock.Mock()
+    model.set_model_sampler_post_cfg_function(
+        lambda a: (seen(a["input"], a["sigma"]), a["denoised"])[1]
+    )
+    stock(arguments)
+    guided(arguments, updates=1, step=Step("gradient", 0.5))
+    (x, sigma), (moved, _) = (call.args for call in seen.call_args_list)
+    ((gradient, _),) = gradients(model, arguments["positive"], [x], float(sigma))
+    scale = (1 + float(sigma) ** 2) ** 0.5
+    assert distance((x - moved) / scale, 0.5 * gradient * scale) < 0.01
+
+
 def test_controlnet():
     config = TINY["SD15"][1] | {"num_heads": 8, "hint_channels": 3, "dtype": torch.float32}
     config.pop("out_channels")
@@ -196,6 +218,21 @@ def test_controlnet():
     assert distance(samples, stock(controlled)) > 0.01
     assert distance(samples, guided(arguments)[0]) > 0.01
 
+    # The control is a constant of the gradient, so a patch that adds the same must give the same.
+    x, outputs = [latent(arguments["model"])], []
+    with network.register_forward_hook(lambda _, __, out: outputs.append(deepcopy(out))):
+        ((gradient, _),) = gradients(arguments["model"], positive, x)
+    patched, (control,) = arguments["model"].clone(), outputs
+    patched.set_model_output_block_patch(
+        lambda h, skip, options: (
+            h if options["block"][1] else h + control["middle"][0],
+            skip + control["output"][-1 - options["block"][1]],
+        )
+    )
+    ((expected, _),) = gradients(patched, arguments["positive"], x)
+    assert distance(gradient, expected) < 1e-4
+    assert distance(gradients(arguments["model"], arguments["positive"], x)[0][0], expected) > 0.05
+
 
 def test_nothing_to_bind_samples_normally_and_says_so():
     arguments = inputs(
@@ -214,16 +251,6 @@ def test_apply_lets_plain_conditioning_through_with_a_log_line(caplog):
     assert "has no bindings. Make it with Extract Bindings" in caplog.text
 
 
-def test_a_second_pass_is_guided_only_by_the_paper_preset():
-    arguments = inputs(denoise=0.5)
-    samples, report = guided(arguments, "balanced")
-    assert torch.equal(samples, stock(arguments))
-    assert report.startswith("Not guided: this run starts with too little noise")
-    assert guided(arguments, "paper")[1].startswith("Guided 2 of 4")
-    assert guided(arguments, "balanced", window=0.25)[1].startswith("Guided 1 of 4")
-    assert guided(inputs(denoise=0.0))[1] == "Not guided: the run has no steps."
-
-
 def test_the_window_counts_steps_on_sd3_with_karras():
     assert guided(inputs("SD3", size=(4, 4), scheduler="karras", steps=8))[1].startswith(
         "Guided 4 of 8"
@@ -231,10 +258,10 @@ def test_the_window_counts_steps_on_sd3_with_karras():
 
 
 def test_an_unknown_architecture_is_refused_by_name():
-    config = {"in_channels": 4, "out_channels": 4, "n_double_layers": 1, "n_layers": 1, "dim": 32}
+    config = {"stable_cascade_stage": "c", "c_cond": 32, "c_hidden": [32, 32], "nhead": [2, 2]}
     with torch.inference_mode():
-        model = random_models.build("AuraFlow", config | {"n_heads": 2, "cond_seq_dim": 8})
-    with pytest.raises(BindingError, match=r"AuraFlow architecture.*SD1.5, SD2, SDXL, SD3"):
+        model = random_models.build("Stable_Cascade_C", config | {"blocks": [[1, 1], [1, 1]]})
+    with pytest.raises(BindingError, match=r"Stable_Cascade_C.*SD1\.5"):
         applied(model)
 
 
@@ -243,7 +270,7 @@ def test_an_unknown_architecture_is_refused_by_name():
     [
         ("SSD1B", "SDXL", "SDXL: output.0, output.1"),
         ("FluxInpaint", "Flux", "Flux.1: block.0, block.1, block.2"),
-        ("SDXLRefiner", "SDXL", "SDXLRefiner: input.7, input.8, output.0, output.1, output.2"),
+        ("SDXLRefiner", "SDXL", "SDXL Refiner: input.7, input.8, output.0, output.1, output.2"),
     ],
 )
 def test_a_supported_network_needs_no_record_of_its_own(name, like, read):
@@ -310,9 +337,11 @@ def test_settings_node():
         "attribute": 2.0,
         "relation": 0.0,
         "direction": 1.0,
+        "part": 1.0,
+        "count": 1.0,
     }
     _, report, plot = run(settings(window=1.0, updates=3))
     assert report.startswith("Guided 4 of 4 steps with 12 updates")
     assert plot.shape[::3] == (1, 3)
     with pytest.raises(BindingError, match="All the loss weights are 0"):
-        settings(focus_weight=0, attribute_weight=0, relation_weight=0, direction_weight=0)
+        settings(**{f"{term.name}_weight": 0 for term in TERMS})

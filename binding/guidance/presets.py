@@ -1,46 +1,45 @@
 """Presets, the user's overrides, and the plan that they make with a model's defaults."""
 
-import math
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache
 
 import torch
-from torch import Tensor
 
-from .step import Step
+from .objective import Objective, Term
+from .paper import PAPER_TERMS
+from .step import COMMON_STEP, Step
 from .targets import Targets
-from .terms import PAPER_TERMS, TERMS, Losses, Term
+from .terms import TERMS
 
 
 @dataclass(frozen=True)
 class Preset:
-    """The defaults are the paper's."""
+    """The defaults are the paper's, which takes its step, window and layers from the family."""
 
     terms: tuple[type[Term], ...] = PAPER_TERMS
-    enough: float = math.inf  # a binding whose loss is below minus this holds
-    updates: int = 2
-    least_updates: int = 0  # in a whole run: a few-step model gets more in each step
-    window_share: float = 1.0  # of the model's own window
-    min_noise: float = 0.0  # noise over signal, below which the layout is settled
-    step_scale: float = 1.0
-    candidates: int = 1  # start noises to score, but no more than the run has updates
+    step: Step | None = None
+    marks: tuple[float, ...] | None = None  # an update at each, on the way from noise to picture
+    updates: int = 2  # in each step of a window
+    candidates: int = 1  # start noises to score
     max_entities: int | None = None
+    regions: bool = False
     paper_layers: bool = True
 
 
-_IMPROVED = Preset(
+_BALANCED = Preset(
     terms=TERMS,
-    enough=2.5,
-    # Just above the middle of Stable Diffusion's schedule: a pass at denoise 0.5 is left alone.
-    min_noise=1.7,
-    max_entities=8,
+    step=replace(COMMON_STEP, stops=1.5),  # at 1, a loss would only ever come near to 0
+    marks=(0.02, 0.07, 0.12, 0.17, 0.22, 0.27),
+    max_entities=32,
+    regions=True,
     paper_layers=False,
 )
 PRESETS = {
-    "balanced": replace(_IMPROVED, least_updates=6, window_share=0.7, candidates=12),
-    "fast": replace(_IMPROVED, updates=1, least_updates=2, window_share=0.5, step_scale=2.0),
+    "balanced": _BALANCED,
+    "fast": replace(_BALANCED, marks=(0.02, 0.12), updates=1),
     "paper": Preset(),
+    "best": replace(_BALANCED, candidates=12),
 }
 
 
@@ -59,54 +58,40 @@ class Settings:
 @dataclass(frozen=True)
 class Plan:
     preset: Preset
-    weights: Mapping[str, float]
-    window: float
+    settings: Settings
+    strength: float
+    window: float | None  # a share of the steps. None where the preset's marks decide.
     step: Step
-    candidates: int | None  # the user's number
 
-    def schedule(self, noise_over_signal: list[float]) -> dict[int, int]:
-        """The number of updates in each guided step, given each step's noise level."""
-        preset, count = self.preset, math.ceil(round(self.window * len(noise_over_signal), 6))
-        steps = [i for i, noise in enumerate(noise_over_signal[:count]) if noise > preset.min_noise]
-        return {i: max(preset.updates, math.ceil(preset.least_updates / len(steps))) for i in steps}
+    @property
+    def candidates(self) -> int:
+        return self.settings.candidates or self.preset.candidates
 
-    def noise_candidates(self, schedule: dict[int, int]) -> int:
-        return self.candidates or min(self.preset.candidates, sum(schedule.values()))
+    def in_window(self, shares: list[float]) -> dict[int, int]:
+        """The updates in each guided step, given the share of all steps that lies before each."""
+        assert self.window is not None
+        guided = (step for step, share in enumerate(shares) if share < self.window - 1e-6)
+        return dict.fromkeys(guided, self.settings.updates or self.preset.updates)
 
-    def objective(self, targets: Targets) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
-        """From attention (B, h, w, T): each image's weighted loss, and each term's (B, n)."""
-        terms = self.preset.terms
+    def at_marks(self, progress: list[float]) -> dict[int, int]:
+        """The same, given how far the picture has come at each step's start, and at the end."""
+        steps = Counter(
+            step
+            for mark in self.preset.marks or ()
+            for step in range(len(progress) - 1)
+            if progress[step] <= mark < progress[step + 1]
+        )
+        return {step: self.settings.updates or count for step, count in steps.items()}
 
-        @cache
-        def prepared(
-            tokens: int, device: torch.device
-        ) -> tuple[Callable[[Tensor], Tensor], Tensor]:
-            with torch.inference_mode(False):  # the choice of noise may come first
-                weights = [float(self.weights.get(term.name, 1)) for term in terms]
-                losses = Losses(targets, tokens, device, terms, self.preset.enough)
-                return losses, torch.tensor(weights, device=device)
-
-        def evaluate(attention: Tensor) -> tuple[Tensor, Tensor]:
-            losses, weights = prepared(attention.shape[-1], attention.device)
-            parts = losses(attention)
-            return parts @ weights, parts
-
-        return evaluate
+    def objective(self, targets: Targets, device: torch.device) -> Objective:
+        return Objective(targets, self.preset.terms, self.settings.weights, device)
 
 
 def make_plan(
     preset: Preset, strength: float, settings: Settings, window: float, step: Step
 ) -> Plan:
-    """`window` and `step` are the model's defaults. What the user set is kept as it is."""
-    if settings.window:
-        preset = replace(preset, min_noise=0.0)
-    if settings.updates:
-        preset = replace(preset, updates=settings.updates, least_updates=0)
-    step = settings.step or replace(step, size=step.size * preset.step_scale)
-    return Plan(
-        preset=preset,
-        weights=settings.weights,
-        window=settings.window or window * preset.window_share,
-        step=replace(step, size=step.size * strength),
-        candidates=settings.candidates,
-    )
+    """`window` and `step` are the family's. What the user set is kept as it is."""
+    step = settings.step or preset.step or step
+    step = replace(step, size=step.size * strength, stops=step.stops * strength)
+    own_window = settings.window or (window if preset.marks is None else None)
+    return Plan(preset, settings, strength, own_window, step)

@@ -1,183 +1,219 @@
-"""The named losses that R-Bind lowers. Settings, plot and report follow from TERMS.
+"""The terms of every preset but the paper's. Settings, plot and report follow from TERMS.
 
-Shapes: B batch, h x w = I image positions, T text tokens, N groups of tokens.
+They work on subjects and their parts, never on the scene. Each is 0 once it holds.
+Shapes: B batch, h x w = I image positions, S subjects, n bindings.
 """
 
-import math
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, ClassVar
+import re
+from itertools import combinations
 
 import torch
 from torch import Tensor
 
-from . import losses
-from .targets import Targets, Words
+from . import layouts, losses
+from .objective import Maps, Problem, Term
+from .targets import Targets, Words, folded, spell
+
+# Where the terms hold.
+_MISFIT = 0.05  # of a map and its blobs
+_TOGETHER, _APART = 1.0, 2.5  # KL distances: of an attribute from its noun, and from the rivals
+_INSIDE = 0.7  # the share of a part's attention that is its owner's
+_TOUCHING = 0.2  # the sideways distance of two subjects, as a share of the width
+_SCALE = 10.0  # of the terms that are shares, to match those that are KL distances
+_WAYS = {(0, -1): "to the left", (0, 1): "to the right", (-1, 0): "above", (1, 0): "below"}
+_CONTACT = re.compile(r"\b(?:rid(?:e|ing)|hug|embrac|kiss|cuddl|carr[yi]|cradl|wrestl|piggyback)")
 
 
-class Problem:
-    """What the terms are asked to bind. They name the groups of tokens whose maps they need."""
-
-    def __init__(
-        self, targets: Targets, device: torch.device, enough: float, is_directed: bool
-    ) -> None:
-        self.targets, self.device, self.enough = targets, device, enough
-        self.groups: list[Words] = list(targets.entities)
-        # A relation with a direction gets that term in place of Eq. 13.
-        self.placed = [r for r in targets.relations if is_directed and r.direction]
-        self.unplaced = [r for r in targets.relations if r not in self.placed]
-
-    def tensor(self, values: Any) -> Tensor:
-        return torch.tensor(values, device=self.device)
-
-    def whole(self, phrases: Sequence[Words]) -> Tensor:
-        """A group per phrase."""
-        return self.tensor([*map(self._group, phrases)])
-
-    def each_word(self, phrases: Sequence[Words]) -> Tensor:
-        """A row of groups per phrase. Repeating the last word leaves the maximum as it is."""
-        rows = [[self._group((word,)) for word in words] for words in phrases]
-        return self.tensor([row + row[-1:] * (max(map(len, rows)) - len(row)) for row in rows])
-
-    def differ(self, *columns: Sequence[Hashable]) -> Tensor:
-        """Which rows differ in every column."""
-        codes = self.tensor([[column.index(value) for value in column] for column in columns])
-        return (codes[:, :, None] != codes[:, None]).all(0)
-
-    def _group(self, words: Words) -> int:
-        self.groups.append(words)
-        return len(self.groups) - 1
+def _subjects(targets: Targets) -> list[int]:
+    return sorted(set(targets.owners.values()))
 
 
-@dataclass
-class Maps:
-    attention: Tensor  # (B, h, w, T)
-    groups: Tensor  # (B, N, I); the first are the entities'
-    entity_count: int
-
-    @property
-    def entities(self) -> Tensor:
-        return self.groups[:, : self.entity_count]
-
-    @cached_property
-    def distances(self) -> Tensor:
-        return losses.pairwise_kl(losses.normalise(self.groups))
+def _unique(targets: Targets) -> list[int]:
+    """The subjects that attention can find. Two with one noun have one map."""
+    names = {e: folded(targets.entities[e]) for e in _subjects(targets)}
+    return [e for e, name in names.items() if [*names.values()].count(name) == 1]
 
 
-class Term:
-    """A named loss. Everything that the image does not change is done when it is made."""
-
-    name: ClassVar[str]
-    purpose: ClassVar[str]  # for the tooltip of its weight
-    is_needed = True  # false if the problem has nothing for it
-
-    def __init__(self, problem: Problem) -> None:
-        self.problem = problem
-
-    def __call__(self, maps: Maps) -> tuple[Tensor, Tensor]:
-        """Each image's loss (B,), and whether the term holds for it (B,)."""
-        raise NotImplementedError
-
-    def bounded(self, each: Tensor) -> tuple[Tensor, Tensor]:
-        """From a loss per binding (B, n). A binding that holds is pushed no further."""
-        return each.clamp_min(-self.problem.enough).sum(1), (each < -self.problem.enough).all(1)
+def _guided(targets: Targets) -> list[int]:
+    """A single subject has nobody to be mixed up with."""
+    return _unique(targets) if len(_subjects(targets)) > 1 else []
 
 
-class Focus(Term):
-    name = "focus"
-    purpose = "Makes every object appear, each in a place of its own."
+def _users(targets: Targets, words: Words) -> set[int]:
+    """The entities that any of these words names or describes, wherever it is written."""
+    named = (*enumerate(targets.entities), *targets.attributes)
+    return {entity for entity, other in named if {*folded(words)} & {*folded(other)}}
 
-    def __init__(self, problem: Problem) -> None:
-        """It has no end of its own: it holds if every entity has another term to go by."""
+
+class _Blobs(Term):
+    def __init__(self, problem: Problem, counts: dict[int, int]) -> None:
         targets = problem.targets
-        bound = {e for e, _ in targets.attributes} | {e for r in targets.relations for e in r[::2]}
-        self._holds = problem.enough < math.inf and len(bound) == len(targets.entities)
+        self._sought = []
+        for entity, count in counts.items():
+            own = [a for e, a in targets.attributes if e == entity and _users(targets, a) == {e}]
+            self._sought.append((problem.whole([targets.entities[entity], *own]), count))
 
-    def __call__(self, maps: Maps) -> tuple[Tensor, Tensor]:
-        loss = losses.focus_loss(maps.attention, maps.entities)
-        return loss, torch.full_like(loss, self._holds, dtype=torch.bool)
+    def __call__(self, maps: Maps) -> Tensor:
+        each = [layouts.misfit(maps.spread[:, groups], count) for groups, count in self._sought]
+        return _SCALE * (torch.stack(each) - _MISFIT).relu().sum(0)
+
+
+class Focus(_Blobs):
+    name = "focus"
+    purpose = "Makes each subject appear once, in a place of its own."
+
+    def __init__(self, problem: Problem) -> None:
+        targets, count = problem.targets, len(_subjects(problem.targets))
+        single = [e for e in _guided(targets) if e not in targets.counts]
+        self.aims = [f"one {problem.name(entity)}" for entity in single]
+        super().__init__(problem, dict.fromkeys(single, 1))
+        related = [{r.subject, r.object} for r in targets.relations]
+        free = [entity for entity in single if entity not in targets.placed]
+        pairs = [pair for pair in combinations(free, 2) if {*pair} not in related]
+        self._pairs = problem.tensor(pairs).long().view(-1, 2)
+        # Figures with parts stand in one row. Plain objects may lie anywhere.
+        self._spacing = layouts.spacing(max(count, 1), in_one_row=len(targets.owners) > count)
+
+    def __call__(self, maps: Maps) -> Tensor:
+        first, second = losses.centres(maps.spread)[:, self._pairs].unbind(2)
+        near = (self._spacing - (first - second).norm(dim=-1)).relu().sum(1)
+        return super().__call__(maps) + _SCALE * near
 
 
 class Attribute(Term):
     name = "attribute"
-    purpose = "Draws each attribute to its object and away from the others."
+    purpose = "Draws each attribute to what it describes, and away from the other subjects."
 
     def __init__(self, problem: Problem) -> None:
-        super().__init__(problem)
-        self.is_needed = bool(problem.targets.attributes)
-        if self.is_needed:
-            e, a = zip(*problem.targets.attributes, strict=True)
-            others = problem.differ(e, [frozenset(_lower(words)) for words in a])
-            self._pairs = (problem.tensor(e), problem.whole(a), problem.each_word(a), others)
+        targets, guided = problem.targets, _guided(problem.targets)
+        own = [(e, a) for e, a in targets.attributes if targets.owners.get(e) in guided]
+        self.aims = [f"{problem.name(e)}: {spell(a)}" for e, a in own]
+        if not own:
+            return
+        e, a = zip(*own, strict=True)
+        users = [(_users(targets, targets.entities[i]), _users(targets, words)) for i, words in own]
+        self._rivals = problem.differ([targets.owners[i] for i in e]) & problem.tensor(
+            [[(n | w).isdisjoint(m | v) for m, v in users] for n, w in users]
+        )
+        # A word that several things share covers more than this one: it need only cover it.
+        self._inward = problem.tensor([(1 + (len(n) > 1) - (len(w) > 1)) / 2 for n, w in users])
+        self._groups = (problem.tensor(e), problem.whole(a), problem.each_word(a))
 
-    def __call__(self, maps: Maps) -> tuple[Tensor, Tensor]:
-        return self.bounded(losses.attribute_losses(maps.distances, *self._pairs))
+    def __call__(self, maps: Maps) -> Tensor:
+        e, a, words = self._groups
+        spread = maps.spread.flatten(2)
+        noun, word = spread[:, e, None], spread[:, words]
+        inward = self._inward[:, None]
+        together = inward * losses.kl(word, noun) + (1 - inward) * losses.kl(noun, word)
+        apart = losses.apart(maps.distances, self._rivals, (e, e), (e, a), (a, e), (a, a))
+        near = (_APART - apart).relu() * self._rivals.any(1)
+        return ((together.amax(2) - _TOGETHER).relu() + near).mean(1)
 
 
 class Relation(Term):
     name = "relation"
-    purpose = "Draws a relation's words to both objects and keeps the two apart."
+    purpose = "Keeps subjects together that hug, ride or carry each other."
 
     def __init__(self, problem: Problem) -> None:
-        super().__init__(problem)
-        self.is_needed = bool(problem.unplaced)
-        if self.is_needed:
-            e1, r, e2, _ = zip(*problem.unplaced, strict=True)
-            self._ends = (problem.tensor(e1), problem.whole(r), problem.tensor(e2))
-            self._rest = (problem.each_word(r), problem.differ(e1, [*map(_lower, r)], e2))
+        guided, name = _guided(problem.targets), problem.name
+        touching = [
+            (s, words, o)
+            for s, words, o, direction in problem.targets.relations
+            if s in guided
+            and o in guided
+            and _CONTACT.search(spell(words).lower())
+            and not direction
+        ]
+        self.aims = [
+            f"{name(s)} > {spell(words)} > {name(o)} (together)" for s, words, o in touching
+        ]
+        self._ends = problem.tensor([(s, o) for s, _, o in touching])
 
-    def __call__(self, maps: Maps) -> tuple[Tensor, Tensor]:
-        return self.bounded(losses.relation_losses(maps.distances, *self._ends, *self._rest))
+    def __call__(self, maps: Maps) -> Tensor:
+        first, second = losses.centres(maps.spread[:, self._ends])[..., 1].unbind(2)
+        return _SCALE * ((first - second).abs() - _TOUCHING).relu().sum(1)
 
 
 class Direction(Term):
     name = "direction"
-    purpose = "Makes left, right, above and below hold. Not used by the paper preset."
+    purpose = "Makes left, right, above and below hold between two subjects."
 
     def __init__(self, problem: Problem) -> None:
-        self.is_needed = bool(problem.placed)
-        if self.is_needed:
-            e1, _, e2, ways = zip(*problem.placed, strict=True)
+        guided, name = _guided(problem.targets), problem.name
+        placed = [
+            (s, words, o, way)
+            for s, words, o, way in problem.targets.relations
+            if way and s in guided and o in guided and not {s, o} & problem.targets.placed
+        ]
+        self.aims = [
+            f"{name(s)} > {spell(r)} > {name(o)} ({_WAYS[way]})" for s, r, o, way in placed
+        ]
+        if placed:
+            e1, _, e2, ways = zip(*placed, strict=True)
             self._ways = (problem.tensor(e1), problem.tensor(e2), problem.tensor(ways))
 
-    def __call__(self, maps: Maps) -> tuple[Tensor, Tensor]:
-        centres = losses.centres(maps.entities.unflatten(-1, maps.attention.shape[1:3]))
-        each = losses.direction_losses(centres, *self._ways)
-        return each.sum(1), (each == 0).all(1)
+    def __call__(self, maps: Maps) -> Tensor:
+        return losses.direction_losses(losses.centres(maps.spread), *self._ways).sum(1)
 
 
-PAPER_TERMS = (Focus, Attribute, Relation)
-TERMS: tuple[type[Term], ...] = (*PAPER_TERMS, Direction)  # a new one goes last
+class Part(Term):
+    name = "part"
+    purpose = "Draws hair, clothes and other parts, with their colours, to their owner."
+
+    def __init__(self, problem: Problem) -> None:
+        targets, subjects, guided = (
+            problem.targets,
+            _subjects(problem.targets),
+            _guided(problem.targets),
+        )
+        parts = {e: o for e, o in sorted(targets.owners.items()) if e != o and o in guided}
+        self.aims = [f"{problem.name(e)} on {problem.name(owner)}" for e, owner in parts.items()]
+        named = [
+            (e, w) for e, w in (*enumerate(targets.entities), *targets.attributes) if e in parts
+        ]
+
+        def may_wear(entity: int, words: Words) -> list[bool]:
+            """Subjects that touch, or lie one above the other, share their columns."""
+            owners = {targets.owners.get(user) for user in _users(targets, words)}
+            for s, _, o, way in targets.relations:
+                if parts[entity] in (s, o) and not (way and way[1]):
+                    owners |= {s, o}
+            return [subject in owners for subject in subjects] + [None in owners]
+
+        if parts:
+            self._allowed = problem.tensor([may_wear(*pair) for pair in named])
+            self._groups, self._subjects = (
+                problem.whole([w for _, w in named]),
+                problem.tensor(subjects),
+            )
+
+    def __call__(self, maps: Maps) -> Tensor:
+        zones = losses.zones(maps.spread[:, self._subjects].detach()).flatten(2)
+        mass = losses.normalise(maps.spread[:, self._groups].flatten(2).square())
+        inside = (mass @ zones.mT * self._allowed).sum(2)
+        return _SCALE * (_INSIDE - inside).relu().mean(1)
 
 
-class Losses:
-    """Some terms, for one set of targets. The defaults give the paper's losses."""
+class Count(_Blobs):
+    name = "count"
+    purpose = f"Makes as many of a subject as the prompt says, up to {layouts.MAX_COUNT}."
 
-    def __init__(
-        self,
-        targets: Targets,
-        tokens: int,
-        device: torch.device,
-        terms: Sequence[type[Term]] = PAPER_TERMS,
-        enough: float = math.inf,
-    ) -> None:
-        problem = Problem(targets, device, enough, Direction in terms)
-        self._terms, self._entities = [term(problem) for term in terms], len(targets.entities)
-        members = torch.zeros(len(problem.groups), tokens)
-        for row, words in zip(members, problem.groups, strict=True):
-            row[[position for word in words for position in word.positions]] = 1
-        self._members = members.to(device)
-
-    def __call__(self, attention: Tensor) -> Tensor:
-        """A loss per term (B, n). An image for which they all hold gets no gradient."""
-        members = self._members.to(attention.dtype)
-        groups = (members / members.sum(1, keepdim=True)) @ attention.flatten(1, 2).mT
-        maps, zero = Maps(attention, groups, self._entities), attention.new_zeros(len(attention))
-        found = [term(maps) if term.is_needed else (zero, zero == 0) for term in self._terms]
-        values, holds = (torch.stack(column, 1) for column in zip(*found, strict=True))
-        return torch.where(holds.all(1, keepdim=True), values.detach(), values)
+    def __init__(self, problem: Problem) -> None:
+        targets = problem.targets
+        counts = {
+            e: n
+            for e in _unique(targets)
+            if 1 < (n := targets.counts.get(e) or 0) <= layouts.MAX_COUNT
+        }
+        self.aims = [f"{count} {problem.name(entity)}" for entity, count in counts.items()]
+        super().__init__(problem, counts)
 
 
-def _lower(words: Words) -> tuple[str, ...]:
-    return tuple(word.text.lower() for word in words)
+TERMS: tuple[type[Term], ...] = (
+    Focus,
+    Attribute,
+    Relation,
+    Direction,
+    Part,
+    Count,
+)  # a new one goes last

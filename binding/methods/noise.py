@@ -9,7 +9,7 @@ from torch import Tensor
 from ..host.sampling.method import Method, Request
 from ..host.sampling.run import Run
 
-Score = Callable[[Tensor], Tensor]  # per image (B,); lower is better
+Score = Callable[[Tensor], Tensor | None]  # per image (B,), where lower is better; None for none
 
 
 @dataclass(frozen=True)
@@ -30,14 +30,15 @@ class NoiseChoice(Method):
         if self.count < 2 or run.mask is not None or not noise.any() or run.latent.any():
             return noise
 
-        def score(candidate: Tensor) -> Tensor:
+        def score(candidate: Tensor) -> Tensor | None:
             empty = torch.zeros_like(noise)
             return self.score(
                 run.sampling.noise_scaling(run.sigmas[0], candidate, empty, run.is_full)
             )
 
         chosen, numbers = best_noise(noise, self.count, score)
-        run.record(self.request, NoiseChosen(numbers, self.count))
+        if numbers:
+            run.record(self.request, NoiseChosen(numbers, self.count))
         return chosen
 
 
@@ -54,6 +55,10 @@ def candidate(noise: Tensor, number: int) -> Tensor:
 
 def best_noise(noise: Tensor, count: int, score: Score) -> tuple[Tensor, list[int]]:
     """Per image, the first of `count` candidates with the lowest score, and its number."""
-    scores = torch.stack([score(candidate(noise, number)) for number in range(count)])
-    numbers = scores.nan_to_num(torch.inf).argmin(0).tolist()
+    scores = []
+    for number in range(count):
+        if (found := score(candidate(noise, number))) is None:
+            return noise, []
+        scores.append(found)
+    numbers = torch.stack(scores).nan_to_num(torch.inf).argmin(0).tolist()
     return torch.cat([candidate(noise[i : i + 1], n) for i, n in enumerate(numbers)]), numbers

@@ -1,53 +1,57 @@
 """R-Bind: gradient steps on the latent, from losses on attention. `RBind.move` is Algorithm 1."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from enum import Enum, auto
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..errors import BindingError
+from ..guidance.objective import Objective
 from ..guidance.presets import Plan, Preset, Settings, make_plan
-from ..guidance.targets import Targets
 from ..host.autograd.gradient import GradientPass
 from ..host.autograd.memory import Footprint
 from ..host.models import architecture_of
 from ..host.models.architecture import block_names
 from ..host.models.families import family_of
+from ..host.refusal import NoGradient
 from ..host.sampling.joining import model_with
 from ..host.sampling.method import Listener, Method, Overridden, Request
+from ..host.sampling.origin import Origin, origin_of
+from ..host.sampling.progress import goes_on, noise_progress, step_shares
 from ..host.sampling.run import Run
-from ..host.text.conditioning import NO_BINDINGS, bound_in
+from ..host.sampling.shares import shares_of
+from ..host.text.conditioning import NO_BINDINGS, Bound, bound_in
 from ..host.types import Cond, Patcher
 from .noise import NoiseChoice
+from .rbind_facts import Guided, LeftOut, NotGuided, Refused, Unmovable
+from .regions import offered_regions
 
 
-class NotGuided(Enum):
-    STRENGTH_IS_0 = auto()
-    NO_BINDINGS = auto()
-    NOTHING_TO_BIND = auto()
-    TOO_LITTLE_NOISE = auto()
-    OUT_OF_TIME_RANGE = auto()
+@dataclass(eq=False)
+class _Prompt:
+    cond: Cond
+    objective: Objective
+    has_acted: bool = False
 
-
-@dataclass(frozen=True)
-class LeftOut:
-    limit: int | None
-    entities: list[str]
-
-
-@dataclass(frozen=True)
-class Guided:
-    family: str
-    blocks: list[str]
-    targets: list[Targets]
-    steps: int  # of the whole run
-    losses: list[tuple[int, dict[str, float]]]  # per update: its step, and each term's batch mean
-    idle: int  # steps that ended early, with nothing left to move
-    was_frugal: bool
-    skipped: list[int]  # per image, the updates whose gradient was not finite
+    def differentiate(
+        self,
+        cut: GradientPass,
+        x: Tensor,
+        sigma: Tensor,
+        call: dict[str, Any],
+        losses: defaultdict[str, float],
+    ) -> tuple[Tensor, Tensor]:
+        """The gradient and each image's loss. Each term's batch mean is added to `losses`."""
+        found = cut.gradient(self.cond, self.objective, x, sigma, call["model_options"])
+        assert found is not None
+        self.has_acted, (gradient, parts) = True, found
+        for term, value in zip(self.objective.terms, parts.nanmean(0).tolist(), strict=True):
+            losses[term.name] += value
+        return gradient, parts @ self.objective.weights
 
 
 class RBind(Method):
@@ -58,68 +62,88 @@ class RBind(Method):
         run: Run,
         request: "RBindRequest",
         plan: Plan,
-        bound: list[tuple[Cond, Targets]],
+        prompts: list[_Prompt],
         updates: dict[int, int],
     ) -> None:
         """`updates` gives their number for each guided step."""
         self._run, self._request, self._plan, self._updates = run, request, plan, updates
-        self._targets = [targets for _, targets in bound]
-        # Lines 8 and 9: the sum of the focus, attribute and relation losses.
-        self._losses = [(cond, plan.objective(targets)) for cond, targets in bound]
-        self._reading = run.reading_pass(request.layers)
+        self._prompts, self._reading = prompts, run.reading_pass(request.layers)
         self._pass = GradientPass(self._reading)
-        self._done: list[tuple[int, Tensor, Tensor]] = []  # step, losses (B, n), finite (B,)
-        self._idle = 0
+        self._losses: list[tuple[int, dict[str, float]]] = []
+        self._moves: list[int] = []
+        self._was_refused = False
+        self._skipped = torch.zeros(len(run.noise), dtype=torch.long)
 
     def move(self, step: int, x: Tensor, sigma: Tensor, call: dict[str, Any]) -> None:
         """Algorithm 1, lines 5 to 11. The sampler then takes its usual step from x."""
+        if step not in self._updates or not (active := self._active(x, sigma)):
+            return
         # The paper's z is the unit-variance latent that the network sees: x * input_scale.
         input_scale = self._run.sampling.calculate_input(sigma[0], torch.ones_like(sigma[0]))
-        for _ in range(self._updates.get(step, 0)):  # lines 5 and 6: T1 updates, or none
-            # Lines 7 to 9: run the model for its attention A, and differentiate the loss on A.
-            passes = (
-                self._pass.gradient(*L, x, sigma, call["model_options"]) for L in self._losses
-            )
-            active = [found for found in passes if found is not None]
-            if not active:
-                return
-            gradient, losses = (torch.stack(part).sum(0) for part in zip(*active, strict=True))
-            if call.get("denoise_mask") is not None:
-                gradient = gradient * call["denoise_mask"]
-            # Line 10: z <- z - alpha * gradient.
-            move, finite = self._plan.step.move(gradient, sigma[0], input_scale)
-            x -= move
-            self._done.append((step, losses, finite))
-            if not gradient.any():
-                self._idle += 1
-                return
+        mask = 1 if call.get("denoise_mask") is None else call["denoise_mask"]
+        with self._unless_refused():
+            for _ in range(self._updates[step]):  # lines 5 and 6: T1 updates
+                total, losses = torch.zeros_like(x), defaultdict[str, float](float)
+                for prompt, share in active:
+                    # Lines 7 to 9: run the model for its attention A, and differentiate the loss.
+                    gradient, loss = prompt.differentiate(self._pass, x, sigma, call, losses)
+                    move, finite = self._plan.step.move(
+                        gradient * mask, loss, sigma[0], input_scale
+                    )
+                    total += share * move
+                    self._skipped += ~finite.cpu()
+                self._losses.append((step, dict(losses)))
+                if not total.any():
+                    return
+                x -= total  # line 10: z <- z - alpha * gradient
+                self._moves.append(step)
 
-    def first_loss(self, x: Tensor) -> Tensor:
-        """Each image's loss (B,) at the run's first step."""
-        total, sigma = x.new_zeros(len(x)), self._run.sigmas[0].expand(len(x))
-        for cond, loss in self._losses:
-            attention = self._reading.attention(cond, x, sigma, self._run.options)
-            if attention is not None:
-                total += loss(attention)[0]
-        return total
+    def first_loss(self, x: Tensor) -> Tensor | None:
+        """Each image's loss (B,) at the run's first step. None if there is none to go by."""
+        sigma, losses = self._run.sigmas[0].expand(len(x)), []
+        with self._unless_refused():
+            for prompt, share in self._active(x, sigma):
+                attention = self._reading.attention(prompt.cond, x, sigma, self._run.options)
+                assert attention is not None
+                losses.append(share.flatten(1).mean(1) * prompt.objective(attention).total)
+        return torch.stack(losses).sum(0) if losses else None
+
+    @contextmanager
+    def _unless_refused(self) -> Iterator[None]:
+        """The run goes on without R-Bind."""
+        try:
+            yield
+        except NoGradient as refusal:
+            self._run.record(self._request, Refused(refusal.cause, refusal.advice))
+            self._was_refused = True
+
+    def _active(self, x: Tensor, sigma: Tensor) -> list[tuple[_Prompt, Tensor]]:
+        """The prompts that count at this noise level, and how much at each element of x."""
+        shares = {} if self._was_refused else shares_of(self._run.conds("positive"), x, sigma)
+        pairs = ((prompt, shares.get(prompt.cond["uuid"])) for prompt in self._prompts)
+        return [(prompt, share) for prompt, share in pairs if share is not None and share.any()]
 
     def finish(self, samples: Tensor) -> None:
-        run, names = self._run, [term.name for term in self._plan.preset.terms]
-        if not self._done:
-            run.record(self._request, NotGuided.OUT_OF_TIME_RANGE)
+        run = self._run
+        if not self._losses:
+            if not self._was_refused:
+                run.record(self._request, NotGuided.OUT_OF_TIME_RANGE)
             return
+        aims, missed = defaultdict[str, list[str]](list), list[str]()
+        for prompt in self._prompts:
+            for term in prompt.objective.terms:
+                (aims[term.name] if prompt.has_acted else missed).extend(term.aims)
         guided = Guided(
             family=run.family.name,
             blocks=block_names(self._reading.sites),
-            targets=self._targets,
+            plan=self._plan,
+            aims=aims,
+            missed=missed,
             steps=len(run.sigmas) - 1,
-            losses=[
-                (step, dict(zip(names, losses.nanmean(0).tolist(), strict=True)))
-                for step, losses, _ in self._done
-            ],
-            idle=self._idle,
+            losses=self._losses,
+            moves=self._moves,
             was_frugal=self._pass.frugal,
-            skipped=(~torch.stack([finite for _, _, finite in self._done])).sum(0).tolist(),
+            skipped=self._skipped.tolist(),
         )
         run.record(self._request, guided)
 
@@ -135,6 +159,9 @@ class RBindRequest(Request):
 
     def memory(self, run: Run, shape: torch.Size) -> int:
         if self.plan is None or self._is_overridden(run):
+            return 0
+        bound = bound_in(run.conds("positive"))
+        if bound is None or not _prompts(self.plan, bound, torch.device("cpu"))[0]:
             return 0
         last = run.architecture.choose(self.layers)[-1]
         return Footprint(run.patcher.model, run.architecture, last).needed(shape, frugal=True)
@@ -153,16 +180,18 @@ class RBindRequest(Request):
                 raise BindingError(NO_BINDINGS)
             return idle(NotGuided.NO_BINDINGS)
         run.record(self, bound)
-        if not bound.targets:
-            return idle(NotGuided.NOTHING_TO_BIND)
-        if not (updates := plan.schedule(_noise_over_signal(run))):
-            return idle(NotGuided.TOO_LITTLE_NOISE)
-        limit = plan.preset.max_entities
-        chosen = [(cond, *targets.most_useful(limit)) for cond, targets in bound.targets]
-        if left := [name for _, _, names in chosen for name in names]:
-            run.record(self, LeftOut(limit, left))
-        rbind = RBind(run, self, plan, [(cond, targets) for cond, targets, _ in chosen], updates)
-        return NoiseChoice(run, self, plan.noise_candidates(updates), rbind.first_loss), rbind
+        regions = offered_regions(run, self, min(plan.strength, 1)) if plan.preset.regions else ()
+        prompts, left = _prompts(plan, bound, run.noise.device)
+        if not prompts:
+            return *regions, *idle(_why_nothing(plan, bound))
+        if isinstance(updates := _schedule(run, plan), NotGuided):
+            return *regions, *idle(updates)
+        if run.unmovable:
+            return *regions, *idle(Unmovable(run.unmovable))
+        if left:
+            run.record(self, LeftOut(plan.preset.max_entities, left))
+        rbind = RBind(run, self, plan, prompts, updates)
+        return *regions, NoiseChoice(run, self, plan.candidates, rbind.first_loss), rbind
 
     def _is_overridden(self, run: Run) -> bool:
         return [r for r in run.report.facts if isinstance(r, RBindRequest)][-1] is not self
@@ -187,7 +216,31 @@ def with_rbind(
     return model_with(model, RBindRequest(plan, layers, needs_bindings, listener=listener))
 
 
-def _noise_over_signal(run: Run) -> list[float]:
-    sigmas, column = run.sigmas[:-1], run.sigmas[:-1, None]
-    signal = run.sampling.noise_scaling(sigmas, torch.zeros_like(column), torch.ones_like(column))
-    return (column / signal.clamp_min(0)).flatten().tolist()
+def _prompts(plan: Plan, bound: Bound, device: torch.device) -> tuple[list[_Prompt], list[str]]:
+    """Those that give a term something to do, and the entities that are left out of them."""
+    prompts, left = [], []
+    for cond, targets in bound.targets:
+        targets, names = targets.most_useful(plan.preset.max_entities)
+        if (objective := plan.objective(targets, device)).terms:
+            prompts.append(_Prompt(cond, objective))
+            left += names
+    return prompts, left
+
+
+def _schedule(run: Run, plan: Plan) -> dict[int, int] | NotGuided:
+    """The number of updates in each guided step."""
+    steps = len(run.sigmas) - 1
+    if plan.settings.window and run.latent.any() and not goes_on(run):
+        return plan.in_window([step / steps for step in range(steps)])
+    if not goes_on(run) and origin_of(run) is Origin.SETTLED_PICTURE:
+        return NotGuided.SECOND_PASS
+    if plan.window is None:
+        return plan.at_marks(noise_progress(run)) or NotGuided.OUT_OF_WINDOW
+    return plan.in_window(step_shares(run)) or NotGuided.OUT_OF_WINDOW
+
+
+def _why_nothing(plan: Plan, bound: Bound) -> NotGuided:
+    terms, cpu = plan.preset.terms, torch.device("cpu")
+    if any(Objective(targets, terms, {}, cpu).terms for _, targets in bound.targets):
+        return NotGuided.WEIGHTS_ARE_0
+    return NotGuided.NOTHING_TO_PART if bound.targets else NotGuided.NOTHING_TO_BIND

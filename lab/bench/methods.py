@@ -9,16 +9,15 @@ import torch
 from torch import Tensor
 
 from ...binding.extract import extract
+from ...binding.guidance.paper import PAPER_TERMS
 from ...binding.guidance.presets import PRESETS, Preset, Settings
 from ...binding.guidance.step import Step
-from ...binding.guidance.terms import PAPER_TERMS
-from ...binding.host.text.conditioning import encode
 from ...binding.methods.rbind import with_rbind
-from ...binding.methods.regions import bind
+from ...binding.methods.regions import bind, offer
 from ...binding.methods.structure import with_structure
 from ..ground.scenes import SIDE
 from ..ground.worlds import Caption
-from .baselines import AttendAndExcite, SynGen
+from .baselines import SynGen
 
 SAMPLING = {"steps": 20, "cfg": 3.0, "sampler_name": "euler", "scheduler": "normal"}
 
@@ -29,7 +28,7 @@ class Method:
     settings: Settings = field(default_factory=Settings)
     structure: bool = False
     regions: bool = False  # Bind Prompt, as it comes
-    # By model, the step that did best in `bench quality --tune`. Else the model's own is used.
+    # Only for published methods: by model, the step that did best in `bench quality --tune`.
     steps: dict[str, float] = field(default_factory=dict)
 
 
@@ -46,14 +45,16 @@ METHODS = {
     "regions": Method(regions=True),
     "balanced": Method(PRESETS["balanced"]),
     "fast": Method(PRESETS["fast"]),
+    "best": Method(PRESETS["best"]),
+    # What each addition is worth alone: the updates, and the choice of noise.
+    "updates": Method(replace(PRESETS["balanced"], regions=False)),
+    "noise": Method(
+        replace(PRESETS["best"], regions=False, step=Step("percent", 0), marks=(0.02,))
+    ),
     "paper": _PAPER,
     "structure": Method(structure=True),
     # With `paper`, which has all three losses, these are the seven rows of the paper's ablation.
     **dict(_ablation(weights) for weights in product((1, 0), repeat=3) if 0 < sum(weights) < 3),
-    "attend-and-excite": Method(
-        replace(PRESETS["paper"], terms=(AttendAndExcite,)),
-        steps={"unet_grounded": 25, "unet": 5, "mmdit": 1},
-    ),
     "syngen": Method(
         replace(PRESETS["paper"], terms=(SynGen,)),
         steps={"unet_grounded": 4, "unet": 6, "mmdit": 1.2},
@@ -66,7 +67,7 @@ def draw(
     model: Any,
     clip: Any,
     method: Method,
-    step: float | None,
+    own: Settings,
     caption: Caption,
     seed: int,
     count: int,
@@ -74,11 +75,11 @@ def draw(
 ) -> Tensor:
     """Pictures (count, SIDE, SIDE, 3) from -1 to 1, through the stock KSampler."""
     spec = extract(str(caption))
-    positive = bind(clip, spec, 1.0)[0] if method.regions else encode(clip, spec)
+    positive = bind(clip, spec, 1.0)[0] if method.regions else offer(clip, spec)
     if method.structure:
         model, positive, _ = with_structure(model, clip, positive, "auto", 1.0)
     if method.preset:
-        settings = replace(method.settings, step=Step("gradient", step) if step else None)
+        settings = replace(own, weights=method.settings.weights)
         model = with_rbind(model, method.preset, 1.0, settings)
     (negative,) = host_nodes.CLIPTextEncode().encode(clip, "")
     empty = {"samples": torch.zeros(count, 3, SIDE, SIDE)}

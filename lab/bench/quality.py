@@ -13,7 +13,8 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 from scipy.stats import binomtest
 
-from ...binding.guidance.presets import PRESETS
+from ...binding.guidance.presets import PRESETS, Settings
+from ...binding.guidance.step import Step
 from ..ground import models, scenes
 from ..ground.scenes import SIDE
 from ..ground.worlds import verdict, world_of
@@ -28,7 +29,7 @@ _SMALL_WORDS = {"a", "and", "wearing", "hat", "coat", "on", "the", "background"}
 def measure(
     loaded: Any,
     method: str,
-    step: float | None,
+    own: Settings | None,
     prompts: list[Any],
     tuning: bool = False,
     **sampling: Any,
@@ -38,7 +39,14 @@ def measure(
     for seed, caption in enumerate(prompts, TUNING if tuning else REPORTED):
         start = time.process_time()
         pictures = draw(
-            loaded[0], loaded[1], METHODS[method], step, caption, seed, BATCH, **sampling
+            loaded[0],
+            loaded[1],
+            METHODS[method],
+            own or Settings(),
+            caption,
+            seed,
+            BATCH,
+            **sampling,
         )
         seconds += time.process_time() - start
         samples.append(pictures[0].numpy())
@@ -53,6 +61,13 @@ def measure(
         "seconds": seconds / count,
         "strip": Image.fromarray(strip),
     }
+
+
+def _own(name: str, step: float | None) -> Settings | None:
+    """A published method is given a tuned step, and the layers that the model was trained at."""
+    return (
+        Settings(step=Step("gradient", step), layers=models.RECIPES[name].layers) if step else None
+    )
 
 
 def table(cells: dict[str, dict[str, Any]]) -> str:
@@ -101,7 +116,7 @@ def tune(name: str, methods: list[str], steps: list[float], prompts: int) -> Non
     sets = [world.captions(kind, prompts, tuning=True) for kind in world.SETS]
     for method in methods:
         for step in steps:
-            cells = [measure(loaded, method, step, captions, True) for captions in sets]
+            cells = [measure(loaded, method, _own(name, step), captions, True) for captions in sets]
             shares = " ".join(f"{cell['right']:.2f}" for cell in cells)
             mean, flawed = (np.mean([c[key] for c in cells]) for key in ("right", "flawed"))
             print(
@@ -157,7 +172,7 @@ def main(argv: list[str]) -> None:
                 key = (*same, *[*weights.values()][: 3 if kind == "relation" else 2])
                 if key not in done:
                     done[key] = measure(
-                        loaded, method, step, prompts, steps=args.steps, cfg=args.cfg
+                        loaded, method, _own(name, step), prompts, steps=args.steps, cfg=args.cfg
                     )
                 cells[method][kind] = done[key]
         shares[name] = {

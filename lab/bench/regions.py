@@ -45,7 +45,7 @@ def _contenders(name: str, model: Any) -> dict[str, Callable[[int], Any]]:
             sys.exit(f"The regions did not act on {name}: {report.facts[request]}")
 
     request = RegionsRequest(1.0, listener=check)
-    bindings = Bindings(Spec(""), Targets(), (), text).carrying(request, Prepared(_CAST, apart))
+    bindings = Bindings(Spec(""), Targets(), (), text, "").carrying(request, Prepared(_CAST, apart))
 
     @torch.inference_mode()
     def sample(positive: Any, steps: int) -> None:

@@ -15,14 +15,14 @@ import comfy.samplers
 import comfy.utils
 import torch
 
-from ...binding.guidance.presets import PRESETS, Settings, make_plan
+from ...binding.guidance.presets import PRESETS
 from ...binding.host.models.families import FAMILIES
 from .latency import latencies
 from .regions import costs
 from .timing import Case, Contenders, Times, load, timed
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-STEPS = 50
+STEPS = 20
 WIDE = (
     Case(),
     Case(batch=4),
@@ -79,8 +79,7 @@ def headline(dtype: str, rounds: int) -> dict[str, Any]:
         ours.uncut()
         ours.unfused()
         ours.structure("conjunction")
-    t, family = _medians(ours.times), FAMILIES["SD15"]
-    sigmas = comfy.samplers.calculate_sigmas(model.model.model_sampling, "normal", STEPS)
+    t = _medians(ours.times)
     result = {
         "update_vs_step": t["update"] / t["step"],
         "update_vs_unfused_step": t["update"] / t["unfused_step"],
@@ -90,11 +89,10 @@ def headline(dtype: str, rounds: int) -> dict[str, Any]:
         "structure_vs_plain": t["values"] / t["step"],
         "conjunction_vs_plain": t["conjunction"] / t["step"],
     }
-    for name, preset in PRESETS.items():  # at most: two of them stop once the bindings hold
-        plan = make_plan(preset, 1, Settings(), family.window, family.default_step)
-        schedule = plan.schedule(sigmas[:-1].tolist())
-        extra, candidates = sum(schedule.values()) * t["update"], plan.noise_candidates(schedule)
-        extra += candidates * t["candidate"] if candidates > 1 else 0
+    for name, preset in PRESETS.items():  # at most: all but the paper's stop once the terms hold
+        paper = FAMILIES["SD15"].window * STEPS * preset.updates
+        extra = (len(preset.marks) if preset.marks else paper) * t["update"]
+        extra += preset.candidates * t["candidate"] if preset.candidates > 1 else 0
         result[f"{name}_vs_plain"] = 1 + extra / (STEPS * t["step"])
     return result | {"seconds": t, "peak_gb": memory}
 

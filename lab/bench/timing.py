@@ -135,7 +135,7 @@ class Contenders:
 
     @torch.inference_mode()
     def _sample(self, name: str, model: Any, structure: Structure | None = None) -> None:
-        bindings = Bindings(Spec(""), self._targets, (), self._text)
+        bindings = Bindings(Spec(""), self._targets, (), self._text, "")
         request = StructureRequest()
         positive = [[self._text, self._extra | {KEY: (bindings.carrying(request, structure),)}]]
         positive = conditioning_with(positive, request) if structure else positive

@@ -2,22 +2,35 @@
 
 from collections.abc import Iterator
 
+from ...binding.guidance.layouts import MAX_COUNT
 from ...binding.host.sampling.method import Fact, Overridden
 from ...binding.host.text.conditioning import NO_BINDINGS, Bound
 from ...binding.methods.noise import NoiseChosen
-from ...binding.methods.rbind import Guided, LeftOut, NotGuided, RBindRequest
+from ...binding.methods.rbind import RBindRequest
+from ...binding.methods.rbind_facts import Guided, LeftOut, NotGuided, Refused, Unmovable
 
 TITLES = {RBindRequest: "R-Bind"}
-HEADLINES = (Guided, NotGuided)
+HEADLINES = (Guided, NotGuided, Refused, Unmovable)
 _FIXED: dict[Fact, str] = {
     NotGuided.STRENGTH_IS_0: "Not guided: strength is 0.",
     NotGuided.NO_BINDINGS: f"Not guided. {NO_BINDINGS}",
     NotGuided.NOTHING_TO_BIND: "Not guided: there is nothing to bind.",
-    NotGuided.TOO_LITTLE_NOISE: "Not guided: this run starts with too little noise to change the "
-    "layout. The paper preset, or a window in R-Bind Settings, guides it all the same.",
-    NotGuided.OUT_OF_TIME_RANGE: "Not guided: the time range of the bound conditioning lies "
-    "outside the window.",
+    NotGuided.NOTHING_TO_PART: "No updates: this preset needs two subjects with different nouns, "
+    f"or a count from 2 to {MAX_COUNT}. The paper preset guides any entity.",
+    NotGuided.WEIGHTS_ARE_0: "No updates: each term that applies to this prompt has a weight of 0 "
+    "in R-Bind Settings.",
+    NotGuided.SECOND_PASS: "Not guided: this run starts with too little noise to change the "
+    "layout, at denoise 0.6 or less. A window in R-Bind Settings guides it all the same.",
+    NotGuided.OUT_OF_WINDOW: "No updates: this run has none of the picture's first steps, in "
+    "which R-Bind acts.",
+    NotGuided.OUT_OF_TIME_RANGE: "No updates: in the guided steps the bound conditioning does not "
+    "count. Check its time range and its strength.",
     Overridden(): "Not guided by this node: a later R-Bind node has taken its place.",
+}
+_STEPS = {
+    "gradient": "{:g} \u00d7 the gradient",
+    "length": "a length of {:g}",
+    "percent": "{:g}% of the noise",
 }
 
 
@@ -25,6 +38,10 @@ def lines(fact: Fact) -> Iterator[str]:
     match fact:
         case Guided():
             yield from _guided(fact)
+        case Refused(cause, advice):
+            yield f"R-Bind's updates stopped, and the run went on without them: {cause}. {advice}"
+        case Unmovable(sampler):
+            yield f"No updates: the sampler {sampler} does not let R-Bind move its latent."
         case NoiseChosen(numbers, count):
             listed = ", ".join(str(number + 1) for number in numbers)
             yield f"Start noise: {listed} of {count} (1 is the seed's own)."
@@ -47,14 +64,19 @@ def lines(fact: Fact) -> Iterator[str]:
 
 
 def _guided(fact: Guided) -> Iterator[str]:
-    steps = len({step for step, _ in fact.losses})
-    yield (
-        f"Guided {steps} of {fact.steps} steps with {len(fact.losses)} updates "
-        f"({fact.family}: {', '.join(fact.blocks)})."
-    )
-    yield from (line for targets in fact.targets for line in targets.describe())
-    if fact.idle:
-        yield f"In {fact.idle} of those steps nothing was left to correct."
+    plan, read = fact.plan, f"({fact.family}: {', '.join(fact.blocks)})"
+    if fact.moves:
+        updates = f"{len(fact.moves)} update{'s' * (len(fact.moves) > 1)}"
+        yield f"Guided {len(set(fact.moves))} of {fact.steps} steps with {updates} {read}."
+        size = "up to " * bool(plan.step.stops) + _STEPS[plan.step.rule].format(plan.step.size)
+        yield f"Step: {size}, from {'R-Bind Settings' if plan.settings.step else 'the preset'}."
+    else:
+        yield f"No updates: the attention was read, and no image was moved {read}."
+    yield from (f"{term.capitalize()}: {'; '.join(aims)}." for term, aims in fact.aims.items())
+    if fact.missed:
+        yield f"Not guided, because of their time range or strength: {'; '.join(fact.missed)}."
+    if held := sum(not any(losses.values()) for _, losses in fact.losses):
+        yield f"In {held} of {len(fact.losses)} checks nothing was left to correct."
     if fact.was_frugal:
         yield "Memory was short, so updates took a slower, smaller path."
     for image, count in enumerate(fact.skipped, 1):

@@ -1,10 +1,17 @@
 """A spec's entities and bindings in a text encoder's terms."""
 
+import re
+from dataclasses import replace
+
 from ...guidance.targets import Relation, Targets, Word, Words
-from ...spec import Span, Spec
+from ...spec import Span, Spec, Subject
 from ...spec.directions import direction_of
 from ...spec.words import WordIndex
 from .tokens import Encoded
+
+_PLURAL = re.compile(
+    r"(?:[^su']s|men|people|children|mice|geese|sheep|fish|deer|们)$", re.IGNORECASE
+)
 
 
 def locate_targets(encoders: list[Encoded], spec: Spec) -> tuple[Targets, tuple[str, ...]]:
@@ -33,4 +40,19 @@ def locate_targets(encoders: list[Encoded], spec: Spec) -> tuple[Targets, tuple[
         if first in number and second in number and (found := words(span))
     ]
     targets = Targets(tuple(entities.values()), tuple(attributes.items()), tuple(relations))
-    return targets, tuple(notes)
+    return _with_subjects(targets, spec, list(entities)), tuple(notes)
+
+
+def _with_subjects(targets: Targets, spec: Spec, entities: list[Span]) -> Targets:
+    """An entity that the user has bound by hand stands for a subject, unless one owns it."""
+    owners = {at: at for at, entity in enumerate(entities) if entity in spec.chosen}
+    subjects: dict[int, Subject] = {}
+    for subject in spec.subjects:
+        own = [at for at, entity in enumerate(entities) if subject.owns(entity)]
+        if heads := [at for at in own if entities[at].overlaps(subject.noun)]:
+            owners |= dict.fromkeys(own, heads[-1])
+            subjects[heads[-1]] = subject
+    plural = (head for head in owners.values() if _PLURAL.search(spec.text(entities[head])))
+    counts = dict.fromkeys(plural) | {at: s.count for at, s in subjects.items() if s.count > 1}
+    placed = frozenset(at for at, subject in subjects.items() if subject.place or subject.box)
+    return replace(targets, owners=owners, counts=counts, placed=placed)
