@@ -22,9 +22,13 @@ class Layout(NamedTuple):
     tokens: int
     start: int = 0  # of the image
     joint_length: int | None = None  # where the text and the image share one sequence
-    is_open: bool = False  # reference images follow
+    references: int = 0  # tokens of reference images that follow, unless a patch leaves them out
     text_at: int | list[int] = 0  # where the text starts, or each token if images interrupt it
     is_causal: bool = False  # the text never sees the image, which alone is in the queries
+
+    @property
+    def is_open(self) -> bool:
+        return self.references > 0
 
     @property
     def text(self) -> slice | list[int]:
@@ -42,7 +46,8 @@ class Layout(NamedTuple):
         return (queries or self.image.stop, self.joint_length or self.tokens)
 
     def holds(self, queries: int, keys: int) -> bool:
-        return (queries, keys) == self.lengths or (self.is_open and queries >= self.lengths[0])
+        more = {queries - self.lengths[0], keys - self.lengths[1]}
+        return more <= {0, self.references}
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ class ModelCall:
     @property
     def inputs(self) -> Inputs:
         size, tokens = (self.x.shape[-2], self.x.shape[-1]), self.architecture.tokens(self.c)
-        return Inputs(len(self.x), size, tokens, bool(self.c.get("ref_latents")), self.c)
+        return Inputs(len(self.x), size, tokens, self.c)
 
     @cached_property
     def is_paired(self) -> bool:

@@ -55,7 +55,6 @@ class Inputs(NamedTuple):
     batch: int
     size: tuple[int, int]  # the latent's height and width
     tokens: int
-    has_references: bool
     c: Mapping[str, Any]  # the model's other arguments
 
 

@@ -103,7 +103,6 @@ FAMILIES = {
     **{
         kind: Family(name)
         for kind, name in {
-            "SDXLRefiner": "SDXL Refiner",
             "Lumina2": "Lumina 2",
             "LongCatImage": "LongCat",
             "QwenImage21": "Qwen-Image 2.1",

@@ -89,12 +89,12 @@ class Joint(Transformer):
     def layout(self, inputs: Inputs, options: Options) -> Layout:
         grid, tokens, c = self.grid(inputs.size), inputs.tokens, inputs.c
         text, image = self._padded(tokens), self._padded(math.prod(grid))
-        if self._order is _Order.TEXT_IMAGE_REFERENCES:  # a patch may keep the references' keys
+        sizes = c.get("ref_shapes") or [latent.shape[2:] for latent in c.get("ref_latents") or ()]
+        references = [self._padded(math.prod((*size[:-2], *self.grid(size)))) for size in sizes]
+        if self._order is _Order.TEXT_IMAGE_REFERENCES:
             at = self.network.register_tokens.shape[1] if self._has("register_tokens") else 0
             at += _style_tokens(options)
-            return Layout(grid, tokens, at + text, at + text + image, inputs.has_references, at)
-        sizes = c.get("ref_shapes") or [latent.shape for latent in c.get("ref_latents") or ()]
-        references = [self._padded(math.prod(self.grid(size))) for size in sizes]
+            return Layout(grid, tokens, at + text, at + text + image, sum(references), at)
         length = text + sum(references) + image
         if self._order is _TEXT_LAST:
             return Layout(grid, tokens, 0, length, text_at=length - text)

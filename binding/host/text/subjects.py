@@ -16,9 +16,9 @@ from .tokens import Encoded
 _WEIGHTS = re.compile(r"(?<!\\)[()]|: ?[-+]?[\d.]+ ?(?=\))")
 _EMPTIED = re.compile(r"(?<!\\)\(+\s*(?::[-+\d. ]*)?\)+")
 _GAPS = re.compile(r"\s*,[\s,]*")
-# Encoding once more per subject is for text encoders up to this size. The larger ones all belong
-# to models with joint attention, which have no use for it.
-_SMALL_ENCODER = 1.5e9
+# Encoding once more per subject is for text encoders up to this size. Nearly all larger ones
+# belong to models with joint attention, which have no use for it.
+_SMALL_ENCODER = 1e9
 # These name a subject, but attention to them does not find it.
 _NO_NOUNS = frozenset("one other another first second third".split())
 _PLAIN_OBJECT = 6  # words. A longer description is taken to have parts, even if none is listed.

@@ -72,7 +72,7 @@ def tokenize(clip: Clip, prompt: str, is_chunked: bool = False) -> tuple[str, di
 
 def locate_prompt(clip: Clip, prompt: str, tokens: dict[str, Chunks], length: int) -> list[Encoded]:
     """The prompt in each encoder that has a part in a conditioning of `length` tokens."""
-    for copies in (1, 2):
+    for copies in (1,) if tokens.keys() & _LLMS else (1, 2):  # NegPip doubles CLIP and T5
         if parts := _layout(clip, tokens, length // copies):
             return [_locate(clip, prompt, tokens, part, copies) for part in parts]
     raise BindingError(
