@@ -1,86 +1,94 @@
-// Connects the editor to Edit Bindings. The `edits` text widget is the only stored state.
+// Connects the editor to Bind Prompt or Edit Bindings. The `edits` widget is the only stored state.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { EditorView } from "./editor_view.js";
-import { addDisplay, after, executionId } from "./widgets.js";
+import { Report } from "./reports.js";
+import { isCurrent, resultOf } from "./results.js";
+import { addDisplay, executionId, linkedSlot, pictureShape, setShown, typedIn, watch, widgetOf } from "./widgets.js";
 
-const POLL_MS = 200;
 const REWRITTEN_ON_QUEUE = /\{|\/\/|\/\*/; // wildcards and comments
+const [HEIGHT, TEXT_HEIGHT] = [200, 80];
 
-/** A widget's value, unless another node supplies it. */
-function literal(node, name) {
-  const isLinked = node.inputs?.some((input) => input.name === name && input.link != null);
-  return isLinked ? undefined : node.widgets?.find((widget) => widget.name === name)?.value;
-}
-
-class Editor {
+export class Editor {
   constructor(node) {
     this.node = node;
-    this.lastRun = null; // the spec that came in, and the edits, when the node last ran
-    this.shown = null;
+    this.isAlone = node.comfyClass === "SemBindPrompt"; // it reads the prompt itself
+    this.edits = widgetOf(node, "edits");
     this.history = [];
     this.work = Promise.resolve();
-    this.view = new EditorView({
-      act: (verb, places) => this.enqueue(() => this.act(verb, places)),
-      undo: () => this.history.length && this.write(this.history.pop()),
-      refresh: () => {
-        this.shown = null;
-        app.queuePrompt(0, 1, [executionId(node)]);
-      },
+    this.busy = 0;
+    this.report = new Report();
+    this.view = new EditorView(this.report.root, {
+      act: (action) => this.enqueue(() => this.act(action)),
+      undo: () => this.enqueue(() => this.undo()),
+      toggleText: () => this.showText(this.edits.hidden),
+      refresh: this.isAlone ? null : () => app.queuePrompt(0, 1, [executionId(node)]),
     });
-    addDisplay(node, this.view.root, 260);
-    node.widgets.find(({ name }) => name === "edits").options.getMaxHeight = () => 100;
-    after(node, "onExecuted", (message) => (this.lastRun = message?.source?.[0] ?? this.lastRun));
-    // Text changes in many ways (typing, undo, loading, relinking), and no one event covers them.
-    after(node, "onAdded", () => {
-      clearInterval(this.timer);
-      this.timer = setInterval(() => this.busy || this.enqueue(() => this.follow()), POLL_MS);
+    addDisplay(node, this.view.root, HEIGHT);
+    this.edits.options.getMaxHeight = () => TEXT_HEIGHT;
+    setShown(node, this.edits, false);
+    watch(node, () => {
+      const result = resultOf(node);
+      if (linkedSlot(node, "edits") >= 0) this.showText(true);
+      this.report.root.hidden = !(this.isAlone && this.report.show(result));
+      this.view.update({ failure: result.error, shape: pictureShape(node), canUndo: this.history.length > 0, hasText: !this.edits.hidden });
+      if (!this.busy) this.enqueue(() => this.follow());
     });
-    after(node, "onRemoved", () => clearInterval(this.timer));
   }
 
-  /** What the route needs, or null. It is live if it is the text of an Extract Bindings. */
-  state() {
-    const source = this.node.graph && this.node.getInputNode(0);
-    const isBuiltin = source?.comfyClass === "SemBindExtract" && literal(source, "extractor") === "builtin";
-    const prompt = isBuiltin ? literal(source, "text") : undefined;
-    const edits = literal(this.node, "edits");
-    if (prompt !== undefined && edits !== undefined && !REWRITTEN_ON_QUEUE.test(prompt)) {
-      return { live: true, prompt, edits };
-    }
-    return this.lastRun && { live: false, ...this.lastRun, edits: edits ?? this.lastRun.edits };
+  showText(isShown) {
+    setShown(this.node, this.edits, isShown, TEXT_HEIGHT);
+  }
+
+  /** What the route needs, or null. `origin` says where a prompt that is not as typed comes from. */
+  async state() {
+    const reader = this.isAlone ? this.node : this.node.getInputNode(0);
+    const isBuiltin = this.isAlone || (reader?.comfyClass === "SemBindExtract" && typedIn(reader, "extractor")?.value === "builtin");
+    const text = isBuiltin ? typedIn(reader, "text") : undefined;
+    const result = resultOf(this.node);
+    const edits = typedIn(this.node, "edits")?.value ?? result.source?.edits ?? "";
+    if (!text) return result.source ? { ...result.source, edits, origin: "run" } : null;
+    if (!text.dynamicPrompts || !REWRITTEN_ON_QUEUE.test(text.value)) return { prompt: text.value, edits };
+    if (result.source && isCurrent(result, reader)) return { prompt: result.source.prompt, edits, origin: "drawn" };
+    if (this.draw?.of !== text.value) this.draw = { of: text.value, prompt: await text.serializeValue() };
+    return { prompt: this.draw.prompt, edits, origin: "draw" };
   }
 
   enqueue(job) {
-    this.busy = (this.busy ?? 0) + 1;
-    this.work = this.work.then(job).finally(() => this.busy--);
+    this.busy++;
+    this.work = this.work.then(() => this.node.graph && job()).catch(console.error).finally(() => this.busy--);
   }
 
   async follow() {
-    const state = this.state();
-    this.view.buttons.undo.disabled = !this.history.length;
+    const state = await this.state();
     if (JSON.stringify(state) === this.shown) return;
     this.shown = JSON.stringify(state);
-    if (state) return void (await this.request(state));
-    this.view.show(null);
-    this.view.setStatus("Press Refresh to see the bindings. Nothing is sampled.", "stale");
+    if (state) await this.request(state);
+    else this.view.show(null, "none");
   }
 
-  async act(verb, places) {
-    const state = this.state();
-    if (JSON.stringify(state) !== this.shown) return; // the words under the click have changed
-    if (literal(this.node, "edits") === undefined) {
-      return this.view.setStatus("The edits come from another node. Change them there.", "error");
-    }
-    const edits = await this.request({ ...state, verb, places });
-    if (edits === undefined || literal(this.node, "edits") !== state.edits) return;
-    this.history.push(state.edits);
+  async act({ words, ...action }) {
+    const state = await this.state();
+    if (linkedSlot(this.node, "edits") >= 0) return this.view.fail("The corrections come from another node. Change them there.");
+    if (words !== state?.prompt) return this.view.fail("The prompt has changed. Select the words again.");
+    const edits = await this.request({ ...state, ...action });
+    if (edits === undefined || edits === state.edits) return;
+    if (this.edits.value !== state.edits) return this.act({ words, ...action }); // typed meanwhile
+    this.history.push([state.edits, edits]);
     this.write(edits);
     this.shown = JSON.stringify({ ...state, edits });
   }
 
+  /** Takes back the last click, and keeps what has been typed or deleted since. */
+  undo() {
+    if (!this.history.length) return;
+    const [before, after, now] = [...this.history.pop(), this.edits.value].map((text) => (text ? text.split("\n") : []));
+    const kept = before.filter((line) => now.includes(line) || !after.includes(line));
+    this.write([...kept, ...now.filter((line) => !after.includes(line))].join("\n"));
+  }
+
   /** Shows the answer, and returns its edits. */
-  async request({ live, ...body }) {
+  async request({ origin, ...body }) {
     try {
       const response = await api.fetchApi("/semantic_binding/edit", {
         method: "POST",
@@ -88,32 +96,23 @@ class Editor {
         body: JSON.stringify(body),
       });
       const answer = await response.json();
-      if (!response.ok) return void this.view.setStatus(answer.error, "error");
-      this.view.show(answer.view);
-      if (live) this.view.setStatus("");
-      else this.view.setStatus("May be stale: this is from the last run. Refresh updates it.", "stale");
-      return answer.edits;
+      if (response.ok) {
+        this.view.show({ ...answer.view, prompt: body.prompt }, origin);
+        return answer.edits;
+      }
+      // With edits that cannot be read, the prompt is still shown, without them.
+      if (body.edits && !body.verb) await this.request({ ...body, origin, edits: "" });
+      this.view.fail(answer.error);
     } catch (error) {
-      this.view.setStatus(`No answer from ComfyUI (${error.message}). Press Refresh.`, "error");
+      this.view.fail(`No answer from ComfyUI (${error.message}).`);
+      setTimeout(() => (this.shown = undefined), 3000);
     }
   }
 
   write(edits) {
-    const widget = this.node.widgets.find(({ name }) => name === "edits");
     app.canvas.emitBeforeChange(); // so that ComfyUI's own undo knows of it
-    widget.value = edits;
-    widget.callback?.(edits);
+    this.edits.value = edits;
+    this.edits.callback?.(edits);
     app.canvas.emitAfterChange();
   }
 }
-
-app.registerExtension({
-  name: "semantic-binding.editor",
-  setup() {
-    const href = new URL("editor.css", import.meta.url);
-    document.head.append(Object.assign(document.createElement("link"), { rel: "stylesheet", href }));
-  },
-  nodeCreated(node) {
-    if (node.comfyClass === "SemBindEdit") new Editor(node);
-  },
-});

@@ -1,5 +1,7 @@
-// Small helpers for adding to a ComfyUI node.
+// Small helpers for reading and adding to a ComfyUI node.
 import { app } from "../../scripts/app.js";
+
+const POLL_MS = 200;
 
 /** Calls `listener` after one of a node's own callbacks. */
 export function after(node, name, listener) {
@@ -11,6 +13,16 @@ export function after(node, name, listener) {
   };
 }
 
+/** Calls `listener` often. Typing, undo, loading and relinking have no one event between them. */
+export function watch(node, listener) {
+  let timer;
+  after(node, "onAdded", () => {
+    clearInterval(timer);
+    timer = setInterval(() => node.graph && listener(), POLL_MS);
+  });
+  after(node, "onRemoved", () => clearInterval(timer));
+}
+
 /** A node's id in a queued prompt. Inside a subgraph, that includes the nodes around it. */
 export function executionId(node, graph = app.rootGraph ?? app.graph) {
   if (node.graph === graph) return String(node.id);
@@ -20,11 +32,48 @@ export function executionId(node, graph = app.rootGraph ?? app.graph) {
   }
 }
 
+export const widgetOf = (node, name) => node.widgets?.find((widget) => widget.name === name);
+
+export const linkedSlot = (node, name) =>
+  node.inputs.findIndex((input) => input.name === name && input.link != null);
+
+/** The widget in which an input's value is typed, unless another node computes that value. */
+export function typedIn(node, name) {
+  const slot = linkedSlot(node, name);
+  const origin = slot < 0 ? null : node.getInputNode(slot);
+  if (slot < 0 || origin?.type === "PrimitiveNode") return widgetOf(node, name);
+  return origin?.type.startsWith("Primitive") ? typedIn(origin, "value") : undefined;
+}
+
+/** Width over height of the latent in the nearest sampler after a node, or else of any latent. */
+export function pictureShape(node) {
+  const shape = (other) => typedIn(other, "width")?.value / typedIn(other, "height")?.value;
+  const reach = (start, next) => {
+    const found = new Set(start);
+    for (const other of found) for (const more of next(other)) if (more) found.add(more);
+    return [...found];
+  };
+  const later = reach([node], (n) => n.outputs.flatMap((_, slot) => n.getOutputNodes(slot) ?? []));
+  const latents = (n) => n.inputs.map((input, slot) => input.type === "LATENT" && n.getInputNode(slot));
+  const makers = [...reach(later, latents), ...node.graph.nodes];
+  return makers.filter((n) => n.outputs[0]?.type === "LATENT").map(shape).find(Boolean) ?? 1;
+}
+
+/** Shows or hides a widget. The node grows or shrinks by `height`. */
+export function setShown(node, widget, isShown, height = 0) {
+  if (Boolean(widget.hidden) !== isShown) return;
+  widget.hidden = widget.options.hidden = !isShown;
+  node.widgets.push(node.widgets.pop()); // Nodes 2.0 looks again only when the list changes
+  if (height) node.setSize([node.size[0], node.size[1] + (isShown ? height : -height)]);
+  node.setDirtyCanvas(true, true);
+}
+
 /** Shows an element in a node. It is not stored, so inputs added later keep their places. */
 export function addDisplay(node, element, height) {
   element.style.minHeight = `${height - 20}px`;
   const options = { serialize: false, hideOnZoom: false, getMinHeight: () => height };
-  node.addDOMWidget("sembind_display", "sembind_display", element, options).serialize = false;
+  const widget = node.addDOMWidget("sembind_display", "sembind_display", element, options);
+  widget.serialize = false;
   // Undo makes the node anew, and some versions of Nodes 2.0 go on showing the old one's element.
   element.dataset.sembindDisplay = "";
   const takeOver = () => {
@@ -33,4 +82,14 @@ export function addDisplay(node, element, height) {
     document.querySelector(shown)?.replaceWith(element);
   };
   after(node, "onAdded", () => requestAnimationFrame(takeOver));
+  return widget;
+}
+
+/** Lets the wheel scroll what overflows in a display. Nodes 2.0 would zoom the canvas instead. */
+export function keepWheel(event) {
+  if (event.ctrlKey || event.metaKey) return;
+  for (let at = event.target; at?.closest?.("[data-sembind-display]"); at = at.parentElement) {
+    const scrolls = getComputedStyle(at).overflowY === "auto" && at.scrollHeight > at.clientHeight;
+    if (scrolls) return event.stopPropagation();
+  }
 }

@@ -54,8 +54,8 @@ class EditBindings(io.ComfyNode):
                     "edits",
                     multiline=True,
                     dynamic_prompts=False,
-                    placeholder="bear: grey, fluffy\nbear > chasing > ball\n- ball: grey",
-                    tooltip="One binding a line. Plain lines add; lines that start with - remove.",
+                    placeholder="[subject] woman: red dress\nbear: grey, fluffy\n- ball: grey",
+                    tooltip="One correction a line. Plain lines add; lines that start with - remove.",
                 ),
             ],
             outputs=spec_outputs(),
@@ -65,7 +65,12 @@ class EditBindings(io.ComfyNode):
     def execute(cls, spec: Spec, edits: str) -> io.NodeOutput:
         edited = apply_edits(spec, edits)
         text = to_text(edited)
-        source = {"prompt": spec.prompt, "bindings": to_text(spec), "edits": edits}
+        source = {
+            "prompt": spec.prompt,
+            "bindings": to_text(spec),
+            "notes": spec.notes,
+            "edits": edits,
+        }
         return io.NodeOutput(edited, text, ui={"text": [text], "source": [source]})
 
 

@@ -130,17 +130,18 @@ def test_limits():
 def test_moving_an_attribute_and_back_leaves_the_users_lines():
     own = "# mine\nunicorn: pink"
     moved = act(BASE, own, "attach", [(1, 2), (7, 8)])
-    assert moved == f"{own}\n- bear: grey\nball: grey"
+    assert moved == f"{own}\n[for] {PROMPT}\n  - bear: grey\n  ball: grey"
     assert act(BASE, moved, "attach", [(1, 2), (3, 4)]) == own
 
 
 def test_reverse_link_and_remove():
-    assert act(BASE, "", "reverse", [(4, 5)]) == "- bear > chasing > ball\nball > chasing > bear"
-    assert (
-        act(BASE, "", "link", [(5, 6), (9, 10), (3, 4)]) == 'hair@"red hair" > a@"chasing a" > bear'
-    )
-    assert act(BASE, "", "remove", [(7, 8)]) == "- ball"
-    assert act(BASE, "", "entity", [(6, 8)]) == "small ball"
+    def lines(verb, *places):
+        return [line.strip() for line in act(BASE, "", verb, places).splitlines()[1:]]
+
+    assert lines("reverse", (4, 5)) == ["- bear > chasing > ball", "ball > chasing > bear"]
+    assert lines("link", (5, 6), (9, 10), (3, 4)) == ['hair@"red hair" > a@"chasing a" > bear']
+    assert lines("remove", (7, 8)) == ["- ball"]
+    assert lines("entity", (6, 8)) == ["small ball"]
     with pytest.raises(BindingError, match="no longer in the prompt"):
         act(BASE, "", "remove", [(40, 41)])
 
@@ -244,7 +245,7 @@ def test_a_phrase_that_spells_a_label_is_still_a_phrase():
 )
 def test_edits_move_words_between_subjects(edits, woman, man):
     spec = apply_edits(CAST, edits)
-    assert not spec.notes
+    assert [note[:12] for note in spec.notes] == ["Check line 1"] * (edits == "hat: red")
     assert (owned(spec)["woman"], owned(spec).get("man")) == (woman, man)
 
 

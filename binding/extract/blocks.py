@@ -4,7 +4,8 @@ import re
 from dataclasses import replace
 
 from ..spec import Span, Spec, Subject, find_words
-from .prompt import BLOCK_END, BLOCKS
+from ..spec.words import BLOCK_END
+from .prompt import BLOCKS
 from .subjects import MAX_SUBJECTS
 
 _NOUN_WORDS = 4  # of a block's first phrase, which names it

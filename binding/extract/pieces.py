@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from tokenizers.models import WordPiece
 
 from ..spec import Span, find_words
-from ..spec.words import MARKUP, fold
+from ..spec.words import BLOCK_END, MARKUP, fold
 from .lexicon import stem
-from .prompt import BLOCK_END, HAN, is_structured
+from .prompt import HAN, is_structured
 
 START, BLOCK, UNKNOWN, MASK = "[CLS]", "[SEP]", "[UNK]", "[MASK]"
 SHAPES = 4  # lower case, capitalised, upper case, a word's later pieces

@@ -8,13 +8,11 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ..spec import Span, find_words
-from ..spec.words import MARKUP, fold
+from ..spec.words import BLOCK_END, MARKUP, fold
 
 MAX_SENTENCE = 96  # tokens; a longer sentence is cut, at a comma if it has one
 QUOTATION = '"'  # stands for a whole stretch of quoted text
 HAN = re.compile("[\u3400-\u9fff]+")
-# What ComfyUI's packs and the regional tools of other programs part a prompt's blocks with.
-BLOCK_END = r"(?<![A-Za-z\d])(?:BREAK|AND|COUPLE|ADD(?:COL|ROW|COMM|BASE))(?![A-Za-z\d])|\[SEP\]"
 BLOCKS = re.compile(BLOCK_END)
 STOPS = re.compile(rf"{BLOCK_END}|[.;\n](?<!\d\.(?=\d))")  # of a sentence, line or block
 

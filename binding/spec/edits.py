@@ -1,62 +1,127 @@
 """Applying the text form to a spec: plain lines add, `-` lines remove."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import get_args
+from typing import NamedTuple, get_args
 
 from ..errors import BindingError
 from . import subjects
 from .grammar import Label, Statement, parse
+from .locating import Locator, Places
 from .model import MAX_ENTITIES, Span, Spec, check_length
-from .subjects import SkippedError
+from .subjects import AbsentError, SkippedError
 from .text import reference
 from .words import WordIndex
 
 MAX_EDITS = 200_000
-_SHOWN = 12
+_LINES_NAMED = 4
+
+
+class Outcome(NamedTuple):
+    spec: Spec
+    applied: list[tuple[Statement, Places]]
+    skipped: list[Statement]
 
 
 def apply_edits(spec: Spec, edits: str) -> Spec:
     """A line that does not fit the prompt is noted and skipped; a malformed one is an error."""
+    return outcome(Locator(spec), edits).spec
+
+
+def outcome(locator: Locator, edits: str) -> Outcome:
+    """A move, which takes words from one thing and gives them to another, is whole or skipped."""
     check_length(edits, "text of the edits", MAX_EDITS)
-    index, notes = WordIndex(spec.prompt), []
-    for statement in parse(edits):
+    statements, base = parse(edits), locator.reading
+    moves, barred = _moves(statements), dict[int, str]()
+    while True:
+        spec, applied, failed = _attempt(locator, statements, barred)
+        halves = {i: f for f in failed for i in moves.get(f, ()) if i not in barred}
+        if not halves:
+            break
+        for i, cause in halves.items():
+            lines = sorted({statements[other].line for other in moves[i]})
+            barred[i] = _skipped(statements[moves[i][-1]], lines, failed[cause])
+    alone = {i: _skipped(statements[i], [statements[i].line], why) for i, why in failed.items()}
+    notes = [note for _, note in sorted((barred | alone).items())]
+    for i, places in applied.items():
+        if not statements[i].written_for or (i in moves and locator.has_changed(statements[i])):
+            notes += _doubts(base, spec, locator.index, statements[i], places)
+    return Outcome(
+        replace(
+            spec, notes=(*base.notes, *dict.fromkeys(notes)), chosen=spec.chosen & spec.entities
+        ),
+        [(statements[i], places) for i, places in applied.items()],
+        [statements[i] for i in sorted(barred | alone)],
+    )
+
+
+def _attempt(
+    locator: Locator, statements: list[Statement], barred: dict[int, str]
+) -> tuple[Spec, dict[int, Places], dict[int, str]]:
+    """The spec, where each applied statement's words stand, and why each of the others failed."""
+    spec, index, applied, failed = locator.reading, locator.index, {}, {}
+    for i, statement in enumerate(statements):
+        if i in barred:
+            continue
         try:
-            places = _locate(spec, index, statement)
+            places = locator.locate(spec, statement)
             if statement.kind in get_args(Label):
                 spec = subjects.apply(spec, index, statement, places)
             else:
                 changed = (_remove if statement.remove else _add)(spec, statement, places)
                 spec = subjects.follow(spec, changed, index)
-        except SkippedError as skipped:
-            notes.append(f"Skipped line {statement.line} of the edits: {skipped}")
+            applied[i] = places
+        except SkippedError as error:
+            if isinstance(error, AbsentError) and statement.written_for:
+                applied[i] = places  # the words are the same, and the reader now agrees
+            else:
+                failed[i] = str(error)
         if max(len(spec.entities), len(spec.subjects)) > MAX_ENTITIES:
             raise BindingError(
                 f"Line {statement.line} of the edits passes the limit of {MAX_ENTITIES} entities."
             )
-    return replace(
-        spec, notes=(*spec.notes, *dict.fromkeys(notes)), chosen=spec.chosen & spec.entities
-    )
+    return spec, applied, failed
 
 
-def _locate(spec: Spec, index: WordIndex, statement: Statement) -> list[list[Span]]:
-    """Where each of a statement's references stands in the prompt."""
-    places = []
-    for wanted in statement.references:
-        spans = [index.span(*bounds) for bounds in wanted.occurrences(index)]
-        if not spans:
-            known = ", ".join(map(spec.text, sorted(spec.entities)[:_SHOWN])) or "none"
-            raise SkippedError(f"{wanted.source} is not in the prompt. Its entities are: {known}.")
-        if len(spans) > 1 and not statement.remove:
-            choices = " or ".join(reference(index, span) for span in spans[:2])
-            raise SkippedError(
-                f"{wanted.source} is in the prompt {len(spans)} times. Pick one, as in {choices}."
-            )
-        places.append(spans)
-    return places
+def _moves(statements: list[Statement]) -> dict[int, list[int]]:
+    """For each statement of a move, all of them: lines that remove and add the same words."""
+    groups = defaultdict(list)
+    for i, statement in enumerate(statements):
+        if statement.kind in ("entity", "attribute", "relation", "subject"):
+            moved = statement.references[:2][-1]
+            name = (tuple(moved.before), tuple(moved.words), tuple(moved.after), moved.number)
+            groups[statement.written_for, name].append(i)
+    both = (g for g in groups.values() if len({statements[i].remove for i in g}) == 2)
+    return {i: group for group in both for i in group}
 
 
-def _add(spec: Spec, statement: Statement, places: list[list[Span]]) -> Spec:
+def _skipped(statement: Statement, lines: list[int], why: str) -> str:
+    if statement.written_for:  # made by a click, so its line number would say little
+        return f"Skipped the correction `{statement.text}`: {why}"
+    numbers = " and ".join(map(str, lines[:_LINES_NAMED]))
+    return f"Skipped line{'s' * (len(lines) > 1)} {numbers} of the edits: {why}"
+
+
+def _doubts(
+    base: Spec, spec: Spec, index: WordIndex, statement: Statement, places: Places
+) -> Iterator[str]:
+    """A line may have been meant for another prompt if it takes a word that is spoken for."""
+    if statement.kind != "attribute" or statement.remove:
+        return
+    (entity,), (words,) = places
+    holders = [pair for pair in base.attributes & spec.attributes if pair[1].overlaps(words)]
+    is_given = any(e.overlaps(entity) and a == words for e, a in spec.attributes)
+    if holders and is_given and not any(e.overlaps(entity) for e, _ in holders):
+        other, attribute = (reference(index, span) for span in min(holders))
+        yield (
+            f'Check line {statement.line} of the edits: it gives "{spec.text(words)}" to '
+            f'"{spec.text(entity)}", but in this prompt that also describes '
+            f'"{spec.text(min(holders)[0])}". To move it, add `- {other}: {attribute}`.'
+        )
+
+
+def _add(spec: Spec, statement: Statement, places: Places) -> Spec:
     spans = [found[0] for found in places]
     if statement.kind == "phrase":
         return replace(spec, phrases=spec.phrases | {spans[0]})
@@ -99,7 +164,7 @@ def set_entity(spec: Spec, span: Span) -> Spec:
     )
 
 
-def _remove(spec: Spec, statement: Statement, places: list[list[Span]]) -> Spec:
+def _remove(spec: Spec, statement: Statement, places: Places) -> Spec:
     def named(item: Iterable[Span]) -> bool:
         pairs = zip(item, places, strict=True)
         return all(any(span.overlaps(place) for place in found) for span, found in pairs)
@@ -111,7 +176,8 @@ def _remove(spec: Spec, statement: Statement, places: list[list[Span]]) -> Spec:
     elif statement.kind == "relation":
         rest = replace(spec, relations=frozenset(r for r in spec.relations if not named(r)))
     else:
-        rest = spec.only(entity for entity in spec.entities if not named([entity]))
+        # "bear" names a teddy bear, but "forest" does not name a forest ranger.
+        rest = spec.only(e for e in spec.entities if not named([Span(e.end - 1, e.end)]))
     if rest == spec:
-        raise SkippedError(f"there is no such {statement.kind} to remove.")
+        raise AbsentError(f"there is no such {statement.kind} to remove.")
     return rest

@@ -1,7 +1,8 @@
 """Reading the lines of the text form (docs/spec.md). This is a stored format."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, Literal, get_args
 
@@ -29,6 +30,7 @@ _QUOTES = str.maketrans("\u201c\u201d", '""')
 _DASHES = tuple("-\u2010\u2011\u2013\u2014\u2212\uff0d")
 SIGNS = str.maketrans("\uff1a\uff0c\u3001\uff1e\uff20\uff3b\uff3d\u3010\u3011\uff02", ':,,>@[][]"')
 _LABEL = re.compile(rf"\s*\[\s*({'|'.join(get_args(Label))})\s*\]\s*(?=\S)", re.IGNORECASE)
+_FOR = re.compile(r"\s*[\[\uff3b]for[\]\uff3d]\s*(\S.*)", re.IGNORECASE)
 _VALUED = re.compile(r'(.*):([^:"]*)')
 _EXAMPLES: dict[Label, str] = {
     "subject": "woman: a tall woman, her red hat",
@@ -71,12 +73,14 @@ class Statement:
     kind: Kind | Label
     references: list[Reference]
     value: Value = None
+    text: str = ""  # of its line
+    written_for: str | None = None  # the prompt that it was made on, if it is pinned to one
 
 
 def parse(text: str) -> list[Statement]:
     """One statement per entity, attribute, relation or phrase, or line with a label."""
     statements = []
-    for number, raw in enumerate(text.removeprefix("\ufeff").splitlines(), 1):
+    for number, raw, prompt in numbered(text):
         line = raw.strip().translate(_QUOTES)
         if not line or line.startswith(("#", "\uff03")):
             continue
@@ -84,12 +88,26 @@ def parse(text: str) -> list[Statement]:
         line = line[remove:]
         try:
             try:
-                statements += _statements(number, remove, line.translate(SIGNS))
+                found = _statements(number, remove, line.translate(SIGNS))
             except BindingError:  # such signs may also stand inside a name
-                statements += _statements(number, remove, line)
+                found = _statements(number, remove, line)
         except BindingError as error:
             raise BindingError(f"Cannot read the edits, line {number}: {error}") from None
+        statements += [
+            replace(statement, text=raw.strip(), written_for=prompt) for statement in found
+        ]
     return statements
+
+
+def numbered(text: str) -> Iterator[tuple[int, str, str | None]]:
+    """Each line's number and text, and the prompt of the `[for]` line that it is indented under."""
+    prompt = None
+    for number, raw in enumerate(text.removeprefix("\ufeff").splitlines(), 1):
+        if header := _FOR.fullmatch(raw):
+            prompt = header[1].strip()
+        else:
+            prompt = None if raw[:1].strip() else prompt
+            yield number, raw, prompt if raw.strip() else None
 
 
 def _statements(number: int, remove: bool, line: str) -> list[Statement]:

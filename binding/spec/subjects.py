@@ -15,6 +15,10 @@ class SkippedError(Exception):
     """A well-formed line that does not fit this prompt."""
 
 
+class AbsentError(SkippedError):
+    """A line removes something that is not there."""
+
+
 def apply(spec: Spec, index: WordIndex, statement: Statement, places: list[list[Span]]) -> Spec:
     """A line with a label. `places` has each reference's occurrences: one, unless it removes."""
     if statement.kind == "direction":
@@ -32,7 +36,7 @@ def apply(spec: Spec, index: WordIndex, statement: Statement, places: list[list[
     for subject in chosen:
         spec = _change(spec, index, statement, subject.noun, spans)
     if statement.remove and spec == before:
-        raise SkippedError(f"there is no such {statement.kind.removesuffix('s')} to remove.")
+        raise AbsentError(f"there is no such {statement.kind.removesuffix('s')} to remove.")
     return spec
 
 
@@ -58,9 +62,6 @@ def follow(before: Spec, spec: Spec, index: WordIndex) -> Spec:
 def give(spec: Spec, index: WordIndex, spans: list[Span], noun: Span | None) -> Spec:
     """Give words to the subject with this noun, or to the scene. Nouns stay with their subjects."""
 
-    def numbers(spans: Iterable[Span]) -> set[int]:
-        return {at for span in spans for at in range(*index.bounds(span))}
-
     def without(span: Span, taken: set[int]) -> Iterable[Span]:
         first, stop = index.bounds(span)
         cuts = [first - 1, *(at for at in range(first, stop) if at in taken), stop]
@@ -68,14 +69,14 @@ def give(spec: Spec, index: WordIndex, spans: list[Span], noun: Span | None) -> 
 
     def changed(subject: Subject) -> Subject:
         if subject.noun == noun:
-            fixed = numbers(s.noun for s in spec.subjects if s.noun != noun)
+            fixed = index.numbers(s.noun for s in spec.subjects if s.noun != noun)
             added = [part for span in spans for part in without(span, fixed)]
             return replace(subject, words=_joined([*subject.words, *added]))
         if not any(map(subject.owns, spans)):
             return subject
-        taken = numbers(spans) - numbers([subject.noun])
+        taken = index.numbers(spans) - index.numbers([subject.noun])
         words = frozenset(part for span in subject.words for part in without(span, taken))
-        parts = frozenset(part for part in subject.parts if taken.isdisjoint(numbers([part])))
+        parts = frozenset(part for part in subject.parts if taken.isdisjoint(index.numbers([part])))
         return replace(subject, words=words, parts=parts)
 
     return _with(spec, map(changed, spec.subjects))
@@ -106,10 +107,28 @@ def _change(spec: Spec, index: WordIndex, line: Statement, noun: Span, spans: li
     others = [s for s in spec.subjects if s is not subject]
     # A subject whose noun is given away is merged into the one that gets it.
     merged = [s for s in others if any(map(s.noun.overlaps, spans))]
-    if line.kind == "parts":
-        spec = setting(parts=subject.parts.union(spans))
-    spec = _with(spec, (s for s in spec.subjects if s not in merged))
-    return give(spec, index, [*spans, *(span for s in merged for span in s.words)], noun)
+    given = [*spans, *(span for s in merged for span in s.words)]
+    taken = index.numbers(given)
+    parts = [part for s in others for part in s.parts if index.numbers([part]) <= taken]
+    after = setting(parts=subject.parts.union(parts, spans if line.kind == "parts" else ()))
+    after = give(_with(after, (s for s in after.subjects if s not in merged)), index, given, noun)
+    return _without_torn(spec, after, parts)
+
+
+def _without_torn(before: Spec, spec: Spec, parts: list[Span]) -> Spec:
+    """Without the bindings that lay within one subject and now reach into another."""
+
+    def is_torn(*ends: Span) -> bool:
+        owners = sum(any(map(subject.owns, ends)) for subject in spec.subjects)
+        return owners > 1 and any(all(map(subject.owns, ends)) for subject in before.subjects)
+
+    torn = {r for r in spec.relations if (r[0] in parts or r[2] in parts) and is_torn(r[0], r[2])}
+    return replace(
+        spec,
+        attributes=frozenset(pair for pair in spec.attributes if not is_torn(*pair)),
+        relations=spec.relations - torn,
+        directions=frozenset(pair for pair in spec.directions if pair[0] not in torn),
+    )
 
 
 def _direct(spec: Spec, statement: Statement, places: list[list[Span]]) -> Spec:

@@ -2,12 +2,13 @@
 
 import re
 from bisect import bisect
-from collections.abc import Callable, Iterator
-from functools import cache, lru_cache, partial
+from collections.abc import Iterator, Sequence
+from functools import lru_cache, partial
+from typing import get_args
 
 from .directions import direction_of
-from .grammar import DIRECTIONS, SIGNS
-from .model import Span, Spec
+from .grammar import DIRECTIONS, SIGNS, Kind, Label, Value
+from .model import Box, Span, Spec
 from .words import WordIndex, word_keys
 
 _PLAIN = re.compile(r"[^\"\u201c\u201d:>@()\[\]\\]*")
@@ -15,33 +16,52 @@ _PLAIN = re.compile(r"[^\"\u201c\u201d:>@()\[\]\\]*")
 
 def to_text(spec: Spec) -> str:
     """Entities with their attributes, relations, phrases, subjects, then notes as comments."""
-    name = cache(partial(reference, WordIndex(spec.prompt)))
-    attributes: dict[Span, list[str]] = {entity: [] for entity in sorted(spec.entities)}
+    line = partial(spell_line, WordIndex(spec.prompt))
+    attributes: dict[Span, list[Span]] = {entity: [] for entity in sorted(spec.entities)}
     for entity, attribute in sorted(spec.attributes):
-        attributes[entity].append(name(attribute))
-    lines = [f"{name(e)}: {', '.join(a)}" if a else name(e) for e, a in attributes.items()]
-    lines += [" > ".join(map(name, relation)) for relation in sorted(spec.relations)]
-    lines += [f"[{name(phrase)}]" for phrase in sorted(spec.phrases)]
-    lines += subject_lines(spec, name)
+        attributes[entity].append(attribute)
+    lines = [line("attribute", [entity, *words]) for entity, words in attributes.items()]
+    lines += [line("relation", relation) for relation in sorted(spec.relations)]
+    lines += [line("phrase", [phrase]) for phrase in sorted(spec.phrases)]
+    for s in spec.subjects:
+        lines += [line("subject", [s.noun, *sorted(s.words)])]
+        lines += [line("parts", [s.noun, *sorted(s.parts)])] if s.parts else []
+        values: dict[Label, Value] = {"place": s.place, "box": s.box, "count": s.count}
+        lines += [line(key, [s.noun], v) for key, v in values.items() if v not in (None, 1)]
+    stored = dict(spec.directions)
+    for relation in sorted(spec.relations):
+        way = direction_of(spec, relation)
+        if relation in stored or (way and spec.subjects):
+            lines.append(line("direction", relation, way))
     lines += [f"# {' '.join(note.split())}" for note in spec.notes]
     return "\n".join(lines)
 
 
-def subject_lines(spec: Spec, name: Callable[[Span], str]) -> Iterator[str]:
-    for subject in spec.subjects:
-        values = {
-            "subject": ", ".join(map(name, sorted(subject.words))),
-            "parts": ", ".join(map(name, sorted(subject.parts))),
-            "place": subject.place,
-            "box": subject.box and ", ".join(f"{edge:g}" for edge in subject.box),
-            "count": subject.count > 1 and subject.count,
-        }
-        yield from (f"[{key}] {name(subject.noun)}: {v}" for key, v in values.items() if v)
-    stored, words = dict(spec.directions), {way: word for word, way in DIRECTIONS.items()}
-    for relation in sorted(spec.relations):
-        way = direction_of(spec, relation)
-        if relation in stored or (way and spec.subjects):
-            yield f"[direction] {' > '.join(map(name, relation))}: {words[way]}"
+def spell_line(
+    index: WordIndex,
+    kind: Kind | Label,
+    spans: Sequence[Span],
+    value: Value = None,
+    remove: bool = False,
+) -> str:
+    """One statement, as `grammar.parse` reads it."""
+    first, *rest = names = [reference(index, span) for span in spans]
+    text = f"{first}: {', '.join(rest)}" if rest else first
+    if kind in ("relation", "direction"):
+        text = " > ".join(names)
+    if kind in ("place", "box", "count", "direction") and not remove:
+        text += f": {_spell_value(kind, value)}"
+    if kind in get_args(Label):
+        text = f"[{kind}] {text}"
+    return "- " * remove + (f"[{text}]" if kind == "phrase" else text)
+
+
+def _spell_value(kind: str, value: Value) -> str:
+    if isinstance(value, Box):
+        return ", ".join(f"{edge:g}" for edge in value)
+    if kind == "direction":
+        return next(word for word, way in DIRECTIONS.items() if way == value)
+    return str(value)
 
 
 def reference(index: WordIndex, span: Span) -> str:

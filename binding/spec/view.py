@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from .anchors import clause_starts
 from .model import Span, Spec
 from .words import WordIndex
 
@@ -9,16 +10,17 @@ from .words import WordIndex
 def to_view(spec: Spec) -> dict[str, Any]:
     index = WordIndex(spec.prompt)
     number = {entity: i for i, entity in enumerate(sorted(spec.entities))}
+    owners = {at: i for i, s in enumerate(spec.subjects) for at in index.numbers(s.words)}
 
-    def part(span: Span, **more: int) -> dict[str, Any]:
+    def part(span: Span, **more: Any) -> dict[str, Any]:
         return {"text": spec.text(span), "place": index.bounds(span), **more}
 
-    starts = [*(word.start for word in index.spans), len(spec.prompt)]
-    ends = [0, *(word.end for word in index.spans)]
     return {
         "words": [spec.text(word) for word in index.spans],
-        # The text before each word, and after the last.
-        "gaps": [spec.prompt[end:start] for end, start in zip(ends, starts, strict=True)],
+        "gaps": [index.gap(at) for at in range(len(index.spans) + 1)],
+        "starts": clause_starts(index),
+        "owners": [owners.get(at) for at in range(len(index.spans))],  # None for scene words
+        "subjects": [part(s.noun, side=s.place, box=s.box) for s in spec.subjects],
         "entities": [part(entity) for entity in number],
         "attributes": [part(a, owner=number[e]) for e, a in sorted(spec.attributes)],
         "relations": [

@@ -2,20 +2,25 @@
 
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from .model import Span
 
 # ComfyUI's and other packs' markup: <lora:name:1>, embedding:name and the number in (word:1.3).
 MARKUP = r"<[A-Za-z]{1,20}:[^<>]{0,300}>|(?<!\w)embedding:[^\s()<\[]*|: ?[-+]?[\d.]{1,20} ?(?=\))"
+# What ComfyUI's packs and the regional tools of other programs part a prompt's blocks with.
+BLOCK_END = r"(?<![A-Za-z\d])(?:BREAK|AND|COUPLE|ADD(?:COL|ROW|COMM|BASE))(?![A-Za-z\d])|\[SEP\]"
 
 _SINGLE = "\u2600-\u27bf\u3041-\u30ff\u3400-\u9fff\U0001f300-\U0001faff"  # emoji, kana, Han
-_LETTER = rf"(?:[^\W_{_SINGLE}]|[\u0300-\u036f])"
-_WORD = re.compile(rf"{MARKUP}|(?P<word>['\u2019][sS](?!{_LETTER})|[{_SINGLE}]|{_LETTER}+)")
+_UNSPACED = "\u0e01-\u0eff\u1000-\u109f\u1780-\u17ff"  # Thai, Lao, Burmese, Khmer
+_MARKS = "".join(c for c in map(chr, range(0x300, 0x1B00)) if unicodedata.category(c)[0] == "M")
+_LETTER = rf"(?:[^\W_{_SINGLE}{_UNSPACED}]|[{_MARKS}])"
+_SIGN = rf"[{_SINGLE}]|(?=\w)[{_UNSPACED}][{_MARKS}]*"
+_WORD = re.compile(rf"{MARKUP}|(?P<word>['\u2019][sS](?!{_LETTER})|{_SIGN}|{_LETTER}+)")
 
 
 def find_words(text: str) -> list[Span]:
-    """Runs of letters and digits, possessive 's, emoji and Han or kana signs, outside markup."""
+    """Runs of letters and digits, 's, emoji and the signs of unspaced scripts, outside markup."""
     return [Span(*match.span()) for match in _WORD.finditer(text) if match["word"]]
 
 
@@ -57,6 +62,14 @@ class WordIndex:
     def bounds(self, span: Span) -> tuple[int, int]:
         """The inverse of `span`."""
         return self._starts[span.start], self._ends[span.end]
+
+    def gap(self, at: int) -> str:
+        """The text before a word, or after the last."""
+        end = self.spans[at].start if at < len(self.spans) else None
+        return self.prompt[self.spans[at - 1].end if at else 0 : end]
+
+    def numbers(self, spans: Iterable[Span]) -> set[int]:
+        return {at for span in spans for at in range(*self.bounds(span))}
 
     def head(self, span: Span) -> str:
         """A span's last word."""
