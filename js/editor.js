@@ -7,7 +7,7 @@ import { isCurrent, resultOf } from "./results.js";
 import { addDisplay, executionId, linkedSlot, pictureShape, setShown, typedIn, watch, widgetOf } from "./widgets.js";
 
 const REWRITTEN_ON_QUEUE = /\{|\/\/|\/\*/; // wildcards and comments
-const [HEIGHT, TEXT_HEIGHT] = [200, 80];
+const [WIDTH, HEIGHT, SPARE, TEXT_HEIGHT] = [400, 190, 40, 80];
 
 export class Editor {
   constructor(node) {
@@ -27,6 +27,7 @@ export class Editor {
     addDisplay(node, this.view.root, HEIGHT);
     this.edits.options.getMaxHeight = () => TEXT_HEIGHT;
     setShown(node, this.edits, false);
+    node.setSize([WIDTH, node.computeSize()[1] + SPARE]); // a stored size replaces this
     watch(node, () => {
       const result = resultOf(node);
       if (linkedSlot(node, "edits") >= 0) this.showText(true);
@@ -37,7 +38,7 @@ export class Editor {
   }
 
   showText(isShown) {
-    setShown(this.node, this.edits, isShown, TEXT_HEIGHT);
+    setShown(this.node, this.edits, isShown, SPARE + TEXT_HEIGHT / 2);
   }
 
   /** What the route needs, or null. `origin` says where a prompt that is not as typed comes from. */

@@ -32,7 +32,7 @@ export class Canvas {
   }
 
   setShape(shape) {
-    this.root.style.width = `${Math.min(WIDTH, HEIGHT * shape)}px`;
+    this.root.style.height = `${Math.min(HEIGHT, WIDTH / shape)}px`;
     this.root.style.aspectRatio = shape;
   }
 

@@ -76,7 +76,7 @@ export class SubjectsPage {
     if (selection) this.cancel();
     this.scene.disabled = this.add.disabled = !selection;
     this.chips.forEach((chip, i) => (chip.ariaPressed = i === this.chosen));
-    if (!this.subject) return selection ? "Now click whose they are." : "Drag over words to move them.";
+    if (!this.subject) return selection ? "Now click whose they are." : "Select words to correct them.";
     this.places.value = this.subject.box ? "box" : (this.subject.side ?? "");
     return this.options;
   }

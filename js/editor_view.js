@@ -39,7 +39,7 @@ export class EditorView {
   show(view, origin) {
     Object.assign(this, { view, origin });
     const { page, subjects, details, handlers } = this;
-    const forget = button("Forget skipped corrections", "Delete the corrections that no longer fit", () => this.act("forget", []));
+    const forget = button("Forget", "Delete the corrections that no longer fit", () => this.act("forget", []));
     const unknown = `The prompt is not known yet. ${handlers.refresh ? "Press Refresh" : "Run the workflow"} to see it.`;
     const notes = origin === "none" ? [unknown] : (view?.notes ?? []);
     this.notes.replaceChildren(...(view?.can_forget ? [forget] : []), ...notes.map((note) => div("note", note)));

@@ -2,6 +2,7 @@
 import { app } from "../../scripts/app.js";
 
 const POLL_MS = 200;
+const growths = new WeakMap(); // by widget: how much its node grew to show it
 
 /** Calls `listener` after one of a node's own callbacks. */
 export function after(node, name, listener) {
@@ -59,12 +60,14 @@ export function pictureShape(node) {
   return makers.filter((n) => n.outputs[0]?.type === "LATENT").map(shape).find(Boolean) ?? 1;
 }
 
-/** Shows or hides a widget. The node grows or shrinks by `height`. */
-export function setShown(node, widget, isShown, height = 0) {
+/** Shows or hides a widget. A node that lacks `spare` room grows for as long as it is shown. */
+export function setShown(node, widget, isShown, spare = 0) {
   if (Boolean(widget.hidden) !== isShown) return;
   widget.hidden = widget.options.hidden = !isShown;
   node.widgets.push(node.widgets.pop()); // Nodes 2.0 looks again only when the list changes
-  if (height) node.setSize([node.size[0], node.size[1] + (isShown ? height : -height)]);
+  const growth = isShown ? Math.max(node.computeSize()[1] + spare - node.size[1], 0) : -(growths.get(widget) ?? 0);
+  growths.set(widget, growth);
+  if (growth) node.setSize([node.size[0], node.size[1] + growth]);
   node.setDirtyCanvas(true, true);
 }
 

@@ -16,7 +16,7 @@ def load_prompt(path: Path, object_info: dict[str, Any]) -> dict[str, Any]:
     prompt = {}
     for node in nodes:
         inputs = _widgets(node.get("widgets_values", []), object_info[node["type"]])
-        inputs |= {i["name"]: links[i["link"]] for i in node["inputs"] if i["link"] is not None}
+        inputs |= {i["name"]: links[i["link"]] for i in node["inputs"] if i.get("link")}
         prompt[keys[node["id"]]] = {"class_type": node["type"], "inputs": inputs}
     return prompt
 
@@ -26,8 +26,10 @@ def _widgets(values: list[Any], info: dict[str, Any]) -> dict[str, Any]:
     for group in ("required", "optional"):
         for name in info["input_order"].get(group, []):
             kind, *options = info["input"][group][name]
-            if isinstance(kind, list) or kind in _WIDGET_TYPES:
-                inputs[name] = next(rest)
+            is_widget = isinstance(kind, list) or kind in _WIDGET_TYPES
+            # A workflow has no values for the inputs that were added after it was saved.
+            if is_widget and (value := next(rest, None)) is not None:
+                inputs[name] = value
                 if options and options[0].get("control_after_generate"):
                     next(rest)
     return inputs

@@ -88,7 +88,8 @@ class EncodeBindings(io.ComfyNode):
                 io.Conditioning.Input(
                     "conditioning",
                     optional=True,
-                    tooltip="A conditioning that already holds this text. It gets the bindings.",
+                    tooltip="Only if another node must encode the text, such as an edit model's "
+                    "encoder: its result.",
                 ),
             ],
             outputs=[io.Conditioning.Output(tooltip="Use it as the sampler's positive.")],

@@ -2,16 +2,16 @@
 
 from typing import Any
 
-import torch
 from comfy_api.latest import io, ui
 from torch import Tensor
 
 from ..binding.errors import BindingError
 from ..binding.host.types import Conditioning, Patcher
 from ..binding.methods.inspection import inspect
-from .heatmaps import contact_sheet
+from .heatmaps import contact_sheets
 from .sockets import CATEGORY
 from .wording import facts_text
+from .wording.inspection import scores_text
 
 
 class InspectBindings(io.ComfyNode):
@@ -22,9 +22,12 @@ class InspectBindings(io.ComfyNode):
             display_name="Inspect Bindings",
             category=CATEGORY,
             description="Shows where the model looks for each word of a picture's bindings.",
+            is_output_node=True,
             inputs=[
                 io.Model.Input("model", tooltip="The model that made the latent."),
-                io.Conditioning.Input("conditioning", tooltip="From Encode Bindings."),
+                io.Conditioning.Input(
+                    "conditioning", tooltip="From Bind Prompt or Encode Bindings."
+                ),
                 io.Latent.Input("latent", tooltip="A finished latent, from any sampler."),
                 io.Image.Input("image", optional=True, tooltip="The decoded latent, to draw over."),
             ],
@@ -49,14 +52,6 @@ class InspectBindings(io.ComfyNode):
                 "decoded from this latent, or none."
             )
         readings, facts = inspect(model, conditioning, samples)
-        lines = [] if any(readings) else ["There is nothing to bind."]
-        lines += facts_text(facts).splitlines()
-        aspect, sheets = samples.shape[-1] / samples.shape[-2], []
-        for number, row in enumerate(readings):
-            sheets.append(contact_sheet(row, None if image is None else image[number], aspect))
-            lines += [f"Image {number + 1}"] if row else []
-            lines += [
-                f"{r.score:6.2f}  {r.label}{f' ({r.remark})' if r.remark else ''}" for r in row
-            ]
-        text = "\n".join(lines)
-        return io.NodeOutput(torch.stack(sheets), text, ui=ui.PreviewText(text))
+        sheets = contact_sheets(readings, image, samples.shape[-1] / samples.shape[-2])
+        text = "\n".join(filter(None, [facts_text(facts), scores_text(readings)]))
+        return io.NodeOutput(sheets, text, ui=ui.PreviewImage(sheets).as_dict() | {"text": [text]})

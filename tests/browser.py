@@ -1,11 +1,15 @@
 """ComfyUI's own page, in Chromium, against the real server."""
 
+import itertools
 import shutil
 from contextlib import contextmanager
 
 import pytest
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
+expect.set_options(timeout=60_000)
+_TABS = itertools.count()
+BLANK = {"nodes": [], "links": [], "last_node_id": 0, "last_link_id": 0, "version": 0.4}
 BUILD = """(nodes) => {
   app.graph.clear();
   const made = {};
@@ -40,7 +44,7 @@ def chromium():
 
 
 @contextmanager
-def opened(browser, server, nodes_2=False, palette="dark", size=(1500, 950)):
+def opened(browser, server, nodes_2=False, palette="dark", size=(1600, 950)):
     """A page, with the errors that it logs after starting in `page.errors`."""
     settings = {
         "Comfy.TutorialCompleted": True,
@@ -76,6 +80,29 @@ def load(page, server):
     known = len(page.errors)
     page.goto(server.url)
     page.wait_for_function("window.app?.extensionManager && !app.extensionManager.spinner")
-    blank = {"nodes": [], "links": [], "last_node_id": 0, "last_link_id": 0, "version": 0.4}
-    page.evaluate("(graph) => app.loadGraphData(graph)", blank)
+    show(page, BLANK)
     del page.errors[known:]
+
+
+def show(page, workflow):
+    """Opens a workflow in a tab of its own."""
+    page.evaluate("([graph, name]) => app.loadGraphData(graph, true, true, name)", [workflow, f"tab {next(_TABS)}"])
+
+
+@pytest.fixture(scope="module", params=["classic", "nodes 2.0"])
+def shared_page(request, server):
+    """Starting a page is slow, so a module's tests share one for each renderer."""
+    nodes_2 = request.param != "classic"
+    with chromium() as running, opened(running, server, nodes_2) as page:
+        page.evaluate(BUILD, {"any": {"type": "PreviewImage", "at": [200, 200]}})
+        expect(page.locator("[data-node-id]").first).to_have_count(int(nodes_2))
+        yield page
+
+
+@pytest.fixture
+def page(shared_page):
+    shared_page.keyboard.press("Escape")  # closes a dialog that a failed run has left
+    show(shared_page, BLANK)
+    shared_page.errors.clear()
+    yield shared_page
+    assert not shared_page.errors, shared_page.errors[0]

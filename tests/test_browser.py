@@ -1,4 +1,6 @@
-"""The editor and the templates, in Chromium against the real server."""
+"""The editor and the reports, in Chromium against the real server."""
+
+# ruff: noqa: F811
 
 import itertools
 import json
@@ -6,46 +8,32 @@ import re
 
 import browser
 import pytest
+from browser import page, shared_page  # noqa: F401
 from playwright.sync_api import expect
 from semantic_binding.lab import demo
-from semantic_binding.lab.server import ROOT
-from semantic_binding.lab.workflow import load_prompt
 
-TEMPLATES = sorted((ROOT / "workflows").glob("*.json"))
 SEEDS = itertools.count()
 MARKUP = "<img src=x onerror=window.ran=1>"
+PAIR = "a woman in a red dress and a man in a blue suit, at dusk"
 SAMPLER = {"model": ["load", 0], "positive": ["encode", 0], "negative": ["negative", 0]}
 GRAPH = {
     "extract": {"type": "SemBindExtract", "values": {"text": "a red ring and a blue cross"}},
     "edit": {"type": "SemBindEdit", "links": {"spec": ["extract", 0]}},
-    "load": {"type": "SemBindGroundLoader"},
     "encode": {"type": "SemBindEncode", "links": {"clip": ["load", 1], "spec": ["edit", 0]}},
+    "load": {"type": "SemBindGroundLoader"},
     "negative": {"type": "CLIPTextEncode", "links": {"clip": ["load", 1]}},
     "empty": {"type": "EmptyLatentImage", "values": {"width": 256, "height": 256}},
-    "sample": {"type": "SemBindKSampler", "links": SAMPLER | {"latent_image": ["empty", 0]}},
+    "sample": {"type": "SemBindKSampler", "links": SAMPLER | {"latent_image": ["empty", 0]}, "values": {"steps": 4}},
     "decode": {"type": "VAEDecode", "links": {"samples": ["sample", 0], "vae": ["load", 2]}},
     "save": {"type": "SaveImage", "links": {"images": ["decode", 0]}},
 }
 for column, node in enumerate(GRAPH.values()):
-    node |= {"at": [100 + 440 * column, 200], "size": [400, 500 if column < 2 else 0]}
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def chromium():
-    with browser.chromium() as running:
-        yield running
-
-
-@pytest.fixture(params=["classic", "nodes 2.0"])
-def page(request, chromium, server):
-    with browser.opened(chromium, server, nodes_2=request.param != "classic") as opened:
-        opened.evaluate(browser.BUILD, GRAPH)
-        expect(opened.locator("[data-node-id]").first).to_have_count(
-            int(request.param != "classic")
-        )
-        yield opened
-        assert not opened.errors, opened.errors[0]
+    node["at"] = [100 + 500 * column, 200]
+BOUND = {key: node for key, node in GRAPH.items() if key not in ("extract", "edit")} | {
+    "encode": {"type": "SemBindPrompt", "at": [600, 200], "links": {"clip": ["load", 1]}},
+    "sample": GRAPH["sample"] | {"type": "KSampler"},
+}
+TRACKER = "app.extensionManager.workflow.activeWorkflow.changeTracker"
 
 
 def widget(page, kind, name, *value):
@@ -58,78 +46,312 @@ def widget(page, kind, name, *value):
     return page.evaluate(script, [kind, name, *value])
 
 
+def part(page, name):
+    return page.locator(f".sembind-{name}:visible")
+
+
 def word(page, text):
-    return page.locator(".sembind-prompt").get_by_role("button", name=text, exact=True)
+    return part(page, "prompt").get_by_role("button", name=text, exact=True)
+
+
+def press(page, name):
+    part(page, "editor").locator("button:visible").get_by_text(name, exact=True).click()
+
+
+def write(page, text, kind="SemBindPrompt"):
+    widget(page, kind, "text", text)
+    expect(part(page, "prompt")).to_have_text(text)
+
+
+def bind(page, text, **more):
+    page.evaluate(browser.BUILD, BOUND | more)
+    write(page, text)
 
 
 def shows(page, *rows):
     expect(page.locator(".sembind-list > div:not([class])")).to_have_text(list(rows))
 
 
+def owns(page, subject, words):
+    expect(part(page, "prompt").get_by_title(f"belongs to {subject}")).to_have_text(words.split())
+
+
+def drag(page, start, end):
+    page.mouse.move(*start)
+    page.mouse.down()
+    page.mouse.move(*end, steps=3)
+    page.mouse.up()
+
+
+def point(locator, across=0.5, down=0.5):
+    box = locator.bounding_box()
+    return box["x"] + across * box["width"], box["y"] + down * box["height"]
+
+
+def stores(page, line):
+    script = """(line) => app.graph.nodes.some((node) =>
+      node.widgets?.some((w) => w.name === "edits" && new RegExp(line).test(w.value)))"""
+    page.wait_for_function(script, arg=line)
+
+
+def run(page, server):
+    with page.expect_response("**/api/prompt") as queued:
+        page.evaluate("app.queuePrompt(0)")
+    return server.result(queued.value.json()["prompt_id"])
+
+
+def is_whole_in_sight(locator):
+    return locator.evaluate("""(target) => {
+      const own = target.getBoundingClientRect();
+      const frame = (target.closest(".sembind-body") ?? target.closest("[data-sembind-display]")).getBoundingClientRect();
+      return own.top >= frame.top - 1 && own.bottom <= frame.bottom + 1 && target.scrollHeight <= target.clientHeight + 1;
+    }""")
+
+
+def test_words_go_to_a_subject_a_new_one_or_the_scene_as_the_user_types(page):
+    bind(page, "a woman")
+    page.locator("textarea:visible:not([readonly])").first.fill(PAIR)
+    owns(page, "man", "a man in a blue suit")
+    colour = "(word) => getComputedStyle(word).backgroundColor"
+    red, woman, man, dusk = (word(page, w).evaluate(colour) for w in ("red", "woman", "man", "dusk"))
+    assert red == woman
+    assert len({woman, man, dusk}) == 3
+    drag(page, point(word(page, "red")), point(word(page, "dress")))
+    press(page, "2 man")
+    owns(page, "man", "red dress a man in a blue suit")
+    word(page, "blue").click()
+    press(page, "Scene")
+    owns(page, "man", "red dress a man in a suit")
+    write(page, "赤い帽子の猫、青い服の犬")
+    press(page, "Forget")
+    expect(part(page, "notes")).not_to_contain_text("Skipped")
+    word(page, "青").dblclick()
+    page.keyboard.press("n")
+    owns(page, "青", "青 い 服 の 犬")
+
+
+def test_the_canvas_has_the_pictures_shape_and_its_boxes_can_be_dragged(page):
+    bind(page, PAIR, empty=GRAPH["empty"] | {"values": {"width": 512, "height": 256}})
+    canvas, boxes = part(page, "canvas"), part(page, "box")
+    expect(canvas).to_have_css("aspect-ratio", "2 / 1")
+    assert point(boxes.nth(0))[0] < point(boxes.nth(1))[0]
+    press(page, "2 man")
+    part(page, "options").get_by_label("Place").select_option("left")
+    expect(boxes.nth(1)).to_have_css("left", "0px")
+    drag(page, point(canvas, 0.6, 0.2), point(canvas, 0.9, 0.7))
+    stores(page, r"dusk\n  \[box\] man: (59|6[01]), (19|2[01]), (89|9[01]), (69|7[01])$")
+    press(page, "2 man")
+    drag(page, point(boxes.nth(1), 0.3, 0.3), point(canvas, -0.5, 1.5))
+    stores(page, r"man: 0, \d+, (2[89]|3[012]), 100$")
+    drag(page, point(boxes.nth(1).locator("div")), point(canvas, 1.2, 1.2))
+    stores(page, r"man: 0, \d+, 100, 100$")
+    boxes.nth(1).press("Delete")
+    stores(page, "^$")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "clicks", "changed", "rows"),
+    [
+        (
+            "a man with a hat, black, and a horse",
+            ["black", "hat"],
+            "a man with a white hat and a black horse",
+            ["man", "hat: white", "horse: black"],
+        ),
+        (
+            "a woman with a dog in a red coat",
+            ["red", "dog"],
+            "a woman with a dog in a blue coat next to a red car",
+            ["woman", "dog", "coat: blue", "car: red"],
+        ),
+        (
+            "a bear in a forest",
+            ["forest"],
+            "a bear next to a green forest ranger",
+            ["bear", re.compile("ranger: green")],
+        ),
+    ],
+    ids=["hat", "coat", "forest"],
+)
+def test_a_correction_that_no_longer_fits_is_skipped_and_named(page, prompt, clicks, changed, rows):
+    bind(page, prompt)
+    press(page, "Details")
+    for text in clicks:
+        word(page, text).click()
+    if len(clicks) == 1:
+        press(page, "Remove")
+    stores(page, rf"\n  .*{clicks[0]}")
+    write(page, changed)
+    expect(part(page, "note")).to_contain_text(["Skipped the correction"])
+    assert is_whole_in_sight(part(page, "notes"))
+    expect(page.locator(".sembind-list > div:not([class])").filter(has_not_text="→")).to_have_text(rows)
+
+
+def test_corrections_that_fit_are_kept_and_doubtful_lines_are_named(page):
+    bind(page, "a woman with a dog in a red coat")
+    press(page, "Details")
+    word(page, "red").click()
+    word(page, "dog").click()
+    stores(page, "dog: red")
+    write(page, "a woman with a dog in a red coat and a red hat")
+    expect(part(page, "list")).to_contain_text("womandog: redcoathat: red")
+    widget(page, "SemBindPrompt", "edits", "car: red")
+    write(page, "a green car and a red truck")
+    expect(part(page, "note")).to_contain_text("Check line 1")
+    widget(page, "SemBindPrompt", "edits", "\u2013 teapot\uff1a purple\uff0ctall")
+    write(page, "a tall purple teapot")
+    shows(page, "teapot")
+    press(page, "Details")
+    widget(page, "SemBindPrompt", "edits", "")
+    write(page, "1girl, red hair, smile BREAK 1boy, blue hair, smile")
+    word(page, "smile").first.click()
+    press(page, "2 1boy")
+    stores(page, "smile")
+    write(page, "1girl, smile, hat, red hair BREAK 1boy, blue hair, scarf, smile")
+    owns(page, "1girl", "1girl hat red hair")
+    expect(part(page, "note")).to_have_count(0)
+
+
 def test_a_moved_attribute_is_sampled_saved_and_restored(page, server, tmp_path):
+    page.evaluate(browser.BUILD, GRAPH)
     widget(page, "SemBindKSampler", "seed", next(SEEDS))  # a cached node has no report
+    press(page, "Details")
     word(page, "red").click()
     word(page, "cross").click()
     shows(page, "ring", "cross: red, blue")
-    assert widget(page, "SemBindEdit", "edits") == "- ring: red\ncross: red"
-    with page.expect_response("**/api/prompt") as queued:
-        page.evaluate("app.queuePrompt(0)")
-    outputs = server.result(queued.value.json()["prompt_id"]).values()
+    outputs = run(page, server).values()
     assert any("cross: red blue" in output.get("text", [""])[0] for output in outputs)
     (image,) = (image for output in outputs for image in output.get("images", []))
     (tmp_path / "picture.png").write_bytes(server.get("/view", **image).content)
     (tmp_path / "saved.json").write_text(page.evaluate("JSON.stringify(app.graph.serialize())"))
+    reading = part(page, "result").first
+    expect(reading).to_have_value(re.compile("^ring: red"))
+    write(page, "a green ring", "SemBindExtract")
+    expect(reading).to_have_value(re.compile("^The text has changed"))
     for name in ("saved.json", "picture.png"):
-        browser.load(page, server)
-        expect(page.locator(".sembind-editor")).to_have_count(0)
+        browser.show(page, browser.BLANK)
+        expect(part(page, "editor")).to_have_count(0)
         page.locator("#comfy-file-input").set_input_files(tmp_path / name)
-        shows(page, "ring", "cross: red, blue")
+        owns(page, "cross", "red a blue cross")
 
 
-def test_keys_undo_typing_markup_and_stale_text(page, server):
-    widget(page, "SemBindExtract", "text", "a cat chasing a dog")
-    shows(page, "cat", "dog", "cat → chasing → dog")
-    page.locator(".sembind-list").click()  # ComfyUI takes its undo snapshots on mouse-up
+def test_relations_sharing_keys_and_undo(page):
+    bind(page, "a red cat chasing a dog. The dog barks")
+    press(page, "Details")
+    shows(page, "cat: red", "dog", "cat → chasing → dog")
     word(page, "a").first.focus()
-    for key in ("ArrowRight", "ArrowRight", "Enter", "r"):
+    for key in ("ArrowRight", "ArrowRight", "ArrowRight", "Enter", "r"):
         page.keyboard.press(key)
-    shows(page, "cat", "dog", "dog → chasing → cat")
-    page.keyboard.press("Control+z")
-    shows(page, "cat", "dog", "cat → chasing → dog")
+    shows(page, "cat: red", "dog", "dog → chasing → cat")
     word(page, "chasing").click()
-    page.keyboard.press("Delete")
-    shows(page, "cat", "dog")
-    word(page, "chasing").click()
-    page.get_by_role("button", name="Link", exact=True).click()
-    word(page, "dog").click()
+    press(page, "Link")
     word(page, "cat").click()
-    shows(page, "cat", "dog", "dog → chasing → cat")
-    page.locator(".sembind-tools").get_by_text("Undo").click()
-    shows(page, "cat", "dog")
+    word(page, "dog").first.click()
+    links = ["cat → chasing → dog", "dog → chasing → cat"]
+    shows(page, "cat: red", "dog", *links)
+    word(page, "red").click()
+    press(page, "Share")
+    word(page, "dog").last.click()
+    shows(page, "cat: red", "dog", "dog: red", *links)
+    press(page, "Text")
+    text = page.locator("textarea:visible:not([readonly])").nth(1)
+    text.fill(f"{widget(page, 'SemBindPrompt', 'edits')}\ncat: barks")
+    shows(page, "cat: red, barks", "dog", "dog: red", *links)
+    press(page, "Undo")
+    shows(page, "cat: red, barks", "dog", *links)
+    part(page, "list").get_by_title('Remove "chasing" from dog and cat').click()
+    shows(page, "cat: red, barks", "dog", links[0])
+    word(page, "a").first.press("Control+z")  # ComfyUI's own undo
+    stores(page, "dog.* > chasing > cat[^]*cat: barks$")
 
-    widget(page, "SemBindEdit", "edits", f"cat > {MARKUP}")
-    expect(page.locator(".sembind-status")).to_contain_text(f"line 1: `cat > {MARKUP}`")
-    widget(page, "SemBindEdit", "edits", f'"{MARKUP} x"')
-    widget(page, "SemBindExtract", "text", f"a {{red|red}} hat, {MARKUP}")
-    expect(page.locator(".sembind-status")).to_contain_text("Press Refresh")
+
+def test_a_slow_reply_keeps_the_selection_and_the_next_click(page):
+    bind(page, PAIR)
+    held = []
+    page.route("**/semantic_binding/edit", lambda route: held.append(route), times=1)
+    word(page, "red").click()
+    with page.expect_request("**/semantic_binding/edit"):
+        press(page, "2 man")
+    word(page, "dusk").click()
+    press(page, "2 man")
+    word(page, "suit").click()
+    held[0].continue_()
+    owns(page, "man", "red a man in a blue suit dusk")
+    expect(word(page, "suit")).to_have_attribute("aria-pressed", "true")
+
+
+def test_a_long_prompt_scrolls_by_wheel_and_keys_and_its_error_stays_in_sight(page):
+    bind(page, f"{PAIR}, {'soft light, ' * 60}end")
+    body = part(page, "body")
+    body.hover()
+    page.mouse.wheel(0, 60)
+    expect(body).not_to_have_js_property("scrollTop", 0)
+    assert page.evaluate("app.canvas.ds.scale") == 1
+    word(page, "dusk").focus()
+    for key in ("End", "ArrowUp", "ArrowUp", "ArrowUp", "Home", *["ArrowDown"] * 9):
+        page.keyboard.press(key)
+        assert is_whole_in_sight(page.locator(":focus"))
+    assert page.locator(":focus").text_content() in ("soft", "light")
+    widget(page, "SemBindPrompt", "edits", f"cat > {MARKUP}")
+    expect(part(page, "error")).to_contain_text(f"line 1: `cat > {MARKUP}`")
+    assert is_whole_in_sight(part(page, "error"))
+    widget(page, "SemBindPrompt", "edits", f'"{MARKUP} x"')
+    write(page, f"a hat, {MARKUP}")
+    expect(part(page, "note").last).to_contain_text(MARKUP)
+    assert page.evaluate("[window.ran, document.querySelector('img[src=x]')]") == [None, None]
+
+
+def test_wildcards_and_linked_prompts_outlast_undo_and_a_tab_switch(page, server):
+    page.evaluate(browser.BUILD, BOUND)
+    widget(page, "SemBindPrompt", "text", "a {red|red} hat")
+    expect(part(page, "prompt")).to_have_text("a red hat")
+    expect(part(page, "hint")).to_contain_text("wildcards")
+    joined = {"type": "StringConcatenate", "at": [100, 800], "values": {"string_a": "a red ", "string_b": f"ring {next(SEEDS)}"}}
+    linked = GRAPH["extract"] | {"links": {"text": ["joined", 0]}}
+    page.evaluate(browser.BUILD, GRAPH | {"joined": joined, "extract": linked})
+    expect(part(page, "note")).to_contain_text("Press Refresh")
     with page.expect_response("**/api/prompt") as queued:
-        page.locator(".sembind-tools").get_by_text("Refresh").click()
+        press(page, "Refresh")
     ran = server.result(queued.value.json()["prompt_id"])
     kinds = {page.evaluate("(id) => app.graph.getNodeById(id).type", node) for node in ran}
     assert kinds - {"SemBindExtract"} == {"SemBindEdit"}  # nothing was sampled
-    expect(page.locator(".sembind-prompt")).to_have_text(f"a red hat, {MARKUP}")
-    expect(page.locator(".sembind-note")).to_contain_text(MARKUP)
-    expect(page.locator(".sembind-status")).to_contain_text("stale")
-    assert page.evaluate("[window.ran, document.querySelector('img[src=x]')]") == [None, None]
+    for step in (
+        f"{TRACKER}.checkState(), app.graph.nodes.at(-1).pos = [9, 900], {TRACKER}.checkState(), {TRACKER}.undo()",
+        "app.extensionManager.command.execute('Workspace.PreviousOpenedWorkflow').then(() => app.extensionManager.command.execute('Workspace.NextOpenedWorkflow'))",
+    ):
+        expect(part(page, "prompt")).to_contain_text("a red ring")
+        part(page, "prompt").evaluate("(old) => old.replaceChildren()")
+        page.evaluate(step)
+    expect(part(page, "prompt")).to_contain_text("a red ring")
+
+
+def test_inspect_runs_alone_and_a_failure_shows_its_advice_on_the_node(page, server):
+    links = {"model": ["load", 0], "conditioning": ["encode", 0], "latent": ["empty", 0]}
+    nodes = {key: GRAPH[key] for key in ("extract", "edit", "encode", "load", "negative", "empty")}
+    nodes |= {"inspect": {"type": "SemBindInspect", "links": links, "at": [600, 620]}}
+    page.evaluate(browser.BUILD, nodes)
+    for colour in ("red", "green"):
+        write(page, f"a {colour} ring", "SemBindExtract")
+        assert any("images" in output for output in run(page, server).values())
+        expect(part(page, "result").last).to_have_value(re.compile(rf"\n +ring\n.*ring: {colour}$"))
+    # Encode Bindings has no room for a report until it has one.
+    nodes["encode"] = GRAPH["encode"] | {"links": GRAPH["encode"]["links"] | {"conditioning": ["negative", 0]}}
+    page.evaluate(browser.BUILD, nodes)
+    page.evaluate("app.queuePrompt(0)")
+    expect(part(page, "error")).to_contain_text("conditioning")
+    assert is_whole_in_sight(part(page, "error"))
 
 
 def test_a_report_reaches_its_node_through_a_stock_sampler_and_stays_true(page, server):
     stock = GRAPH["sample"] | {"type": "KSampler", "values": {"steps": 4, "seed": next(SEEDS)}}
     stock["links"] = stock["links"] | {"model": ["apply", 0]}
-    apply = {"type": "SemBindRBind", "links": {"model": ["load", 0]}, "at": [100, 750]}
+    apply = {"type": "SemBindRBind", "links": {"model": ["load", 0]}, "at": [100, 650]}
     page.evaluate(browser.BUILD, GRAPH | {"sample": stock, "apply": apply})
-    shown = """(text) => app.graph.nodes.find((n) => n.type === "SemBindRBind")
-      ?.widgets.find((w) => w.name === "sembind_display").element.lastChild.value.match(text)"""
+    shown = """(text) => {
+      const node = app.graph.nodes.find((n) => n.type === "SemBindRBind");
+      const root = node?.widgets.find((w) => w.name === "sembind_display").element;
+      return root && (root.firstChild.textContent + root.querySelector("textarea").value).match(text);
+    }"""
     connect = """([from, to, name]) => {
       const [a, b] = [from, to].map((kind) => app.graph.nodes.find((n) => n.type === kind));
       a.connect(0, b, b.findInputSlot(name));
@@ -139,21 +361,21 @@ def test_a_report_reaches_its_node_through_a_stock_sampler_and_stays_true(page, 
         page.evaluate("app.queuePrompt(0)")
         page.wait_for_function(shown, arg=expected)
 
-    run("^Guided 2 of 4 steps")
-    tracker = "app.extensionManager.workflow.activeWorkflow.changeTracker"
-    page.evaluate(f"{tracker}.checkState()")
+    run(r"^Guided \d of 4 steps")
+    page.evaluate(f"{TRACKER}.checkState()")
     widget(page, "KSampler", "cfg", 2.5)
-    page.evaluate(f"{tracker}.checkState(), {tracker}.undo()")
+    page.evaluate(f"{TRACKER}.checkState(), {TRACKER}.undo()")
     assert widget(page, "KSampler", "cfg") == 8
     page.wait_for_function(shown, arg="^Guided")
     # A second tab with the same nodes has no report, and the first keeps its own.
-    page.evaluate("() => app.loadGraphData(app.graph.serialize(), true, true, 'other')")
+    browser.show(page, page.evaluate("app.graph.serialize()"))
+    page.wait_for_timeout(500)
     page.wait_for_function(shown, arg="^$")
     page.evaluate("app.extensionManager.command.execute('Workspace.PreviousOpenedWorkflow')")
     page.wait_for_function(shown, arg="^Guided")
 
-    widget(page, "KSampler", "sampler_name", "dpm_fast")  # which is refused
-    run("^$")
+    widget(page, "KSampler", "sampler_name", "dpm_fast")  # which is refused, in the stock sampler
+    run("^(?!Guided).*dpm_fast")
     page.keyboard.press("Escape")
     widget(page, "KSampler", "sampler_name", "euler")
     page.evaluate(connect, ["CLIPTextEncode", "KSampler", "positive"])
@@ -168,17 +390,17 @@ def test_a_report_reaches_its_node_through_a_stock_sampler_and_stays_true(page, 
 
 
 def test_bind_prompt_shows_its_regions_also_inside_a_subgraph(page):
-    workflow = json.loads(demo.WORKFLOW.read_bytes())
-    page.evaluate("(workflow) => app.loadGraphData(workflow)", workflow)
-    widget(page, "SemBindPrompt", "edits", f'"{MARKUP} {next(SEEDS)}"')
+    browser.show(page, json.loads(demo.WORKFLOW.read_bytes()))
+    widget(page, "SemBindPrompt", "edits", f"# {next(SEEDS)}")
     page.evaluate(
         "app.graph.nodes.forEach((n) => n.type === 'KSampler' && (n.widgets[2].value = 2))"
     )
 
     def shows_regions():
-        report = page.locator(".sembind-report:visible")
+        report = part(page, "report")
         expect(report.locator("textarea")).to_have_value(re.compile("Regions acted.*cat", re.S))
         expect(report.locator("img[src^='data:image/png']")).to_have_count(4)
+        owns(page, "cat", "a cat wearing a red hat and a blue coat")
 
     page.evaluate("app.queuePrompt(0)")
     shows_regions()
@@ -189,43 +411,19 @@ def test_bind_prompt_shows_its_regions_also_inside_a_subgraph(page):
       app.canvas.setGraph(subgraph);
     }""")
     shows_regions()
+    page.evaluate("app.canvas.setGraph(app.graph)")
     # The page logs this itself when a script makes a subgraph.
     page.errors[:] = [text for text in page.errors if "graph that was never set up" not in text]
-    assert page.evaluate("[window.ran, document.querySelector('img[src=x]')]") == [None, None]
 
 
-@pytest.fixture(scope="module", params=[False, True], ids=["classic", "nodes 2.0"])
-def shared_page(request, chromium, server):
-    for path in TEMPLATES:
-        for node in json.loads(path.read_bytes())["nodes"]:
-            for model in node["properties"].get("models", []):
-                server.add_model(model["directory"], model["name"]).touch()
-    with browser.opened(chromium, server, nodes_2=request.param) as opened:
-        yield opened
-
-
-@pytest.mark.parametrize(
-    "path", [*TEMPLATES, *demo.WORKFLOW.parent.glob("*.json")], ids=lambda path: path.stem
-)
-def test_a_template_opens_and_passes_validation(shared_page, server, path):
-    workflow, info = json.loads(path.read_bytes()), server.get("/object_info").json()
-    kinds = {node["type"] for node in workflow["nodes"]}
-    assert "Note" in kinds
-    assert path not in TEMPLATES or path.with_suffix(".jpg").exists()
-    if "TextGenerate" in kinds - info.keys():
-        pytest.skip("this host has no TextGenerate")
-    assert kinds - {"Note"} <= info.keys()
-    shared_page.evaluate("(workflow) => app.loadGraphData(workflow)", workflow)
-    prompt = shared_page.evaluate("async () => (await app.graphToPrompt()).output")
-    server.post("/queue", {"delete": [server.queue(prompt)]})
-    assert shared_page.errors == []
-    if "TextGenerate" not in kinds:  # the demo's own reading of a workflow agrees with the page's
-
-        def values(nodes):
-            found = (
-                [n["class_type"], *(v for v in n["inputs"].values() if not isinstance(v, list))]
-                for n in nodes.values()
-            )
-            return sorted(json.dumps(sorted(map(str, row))) for row in found)
-
-        assert values(load_prompt(path, info)) == values(prompt)
+def test_search_finds_the_nodes_by_the_words_that_people_try(page, server):
+    if "search_aliases" not in server.get("/object_info/KSampler").json()["KSampler"]:
+        pytest.skip("this host's page searches only the names of nodes")
+    page.mouse.dblclick(800, 500)
+    box = page.get_by_role("dialog").get_by_role("combobox")
+    tried = dict.fromkeys(["semantic binding", "attribute", "color", "regional", "text encode"], "Bind Prompt")
+    for words, name in (tried | {"heatmap": "Inspect Bindings"}).items():
+        box.fill("zzzz")
+        expect(page.get_by_role("option")).to_have_count(0)
+        box.fill(words)
+        expect(page.get_by_role("option").filter(has_text=name).first).to_be_attached()

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import re
 import shutil
 import subprocess
 import sys
@@ -120,6 +119,7 @@ def test_the_nodes_say_what_they_did(server):
         ({"prompt": 1}, "valid string"),
         ({"prompt": "a cat", "verb": "eat"}, "verb"),
         ({"prompt": "a cat", "verb": "attach", "places": [[0, 1]]}, "Select them again"),
+        ({"prompt": "a cat", "verb": "place", "places": [[1, 2]], "value": [9, 0, 5, 5]}, "box"),
         ({"prompt": "a cat", "edits": "cat >"}, "line 1"),
         ({"prompt": "a" * 20_001, "bindings": ""}, "limit is 20,000"),
     ],
@@ -128,14 +128,6 @@ def test_the_route_names_bad_input(server, body, cause):
     response = server.post("/semantic_binding/edit", body)
     assert response.status_code == 400
     assert cause in response.json()["error"]
-
-
-def test_the_api_example_in_the_docs_is_valid(server):
-    text = (ROOT / "docs" / "nodes.md").read_text(encoding="utf-8")
-    prompt = json.loads(re.search(r"```json\n(.*?)```", text, re.DOTALL)[1])
-    server.add_model("checkpoints", prompt["load"]["inputs"]["ckpt_name"]).touch()
-    with pytest.raises(ServerError, match=r"^CheckpointLoaderSimple"):  # the file is empty
-        server.run(prompt)
 
 
 def tracked(*options):

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from ..spec import Span, Spec
+from ..spec.breaks import BREAK
 from ..spec.words import WordIndex
 from .lexicon import COLOURS, COUNTS, FEMALE, LOOKS, MALE, PERSONAL, POSSESSIVES, PRONOUNS
 
@@ -35,7 +36,7 @@ def merge_mentions(spec: Spec, index: WordIndex) -> Spec:
     # With several people, "long hair, red hair" may be two heads of hair.
     people = [name[-1] for name in words.values() if name[-1] in _PEOPLE or name[-1][0].isdigit()]
     several = len(set(people)) > 1 or any(p in _CROWDS or p[0] in "23456" for p in people)
-    several |= "BREAK" in spec.prompt or sum(p[0] == "1" for p in people) > 1
+    several |= bool(BREAK.search(spec.prompt)) or sum(p[0] == "1" for p in people) > 1
 
     owner = {e: next((s.noun for s in spec.subjects if s.owns(e)), None) for e in spec.entities}
     first: dict[Span, Span] = {}

@@ -15,7 +15,7 @@ _CLEARLY = 0.05  # the least difference of scores or centres that is remarked on
 class Reading:
     label: str
     heat: Tensor  # (h, w)
-    score: float
+    score: float | None = None  # an entity has none: its map is no sign that it was drawn
     remark: str = ""
 
 
@@ -25,8 +25,8 @@ def read_bindings(attention: Tensor, targets: Targets) -> list[Reading]:
     def heat_of(words: Words) -> Tensor:
         return attention[..., sorted({p for word in words for p in word.positions})].mean(-1)
 
-    names, heats = [*map(spell, targets.entities)], [*map(heat_of, targets.entities)]
-    found = [Reading(name, heat, _focus(heat)) for name, heat in zip(names, heats, strict=True)]
+    names, heats = _names(targets), [*map(heat_of, targets.entities)]
+    found = [Reading(name, heat) for name, heat in zip(names, heats, strict=True)]
     for entity, words in targets.attributes:
         for word in words:
             heat = heat_of((word,))
@@ -39,18 +39,25 @@ def read_bindings(attention: Tensor, targets: Targets) -> list[Reading]:
         if direction:
             offset = centres(heats[subject]) - centres(heats[other])
             along = float(offset @ offset.new_tensor(direction))
-            found.append(
-                Reading(label, heat, along, "holds" if along > _CLEARLY else "does not hold")
-            )
+            remark = "the maps lie that way" if along > _CLEARLY else "the maps do not lie that way"
+            found.append(Reading(label, heat, along, remark))
         else:
             both = sum(normalise(heats[end].flatten()) for end in (subject, other))
             found.append(Reading(label, heat, _correlation(heat, torch.as_tensor(both))))
     return found
 
 
-def _focus(heat: Tensor) -> float:
-    """The share of the attention that lies in the map's strongest quarter."""
-    return float(normalise(heat.flatten()).topk(-(-heat.numel() // 4)).values.sum())
+def _names(targets: Targets) -> list[str]:
+    """Entities that share a name are told apart by their attributes, or else by number."""
+    nouns, looks = [*map(spell, targets.entities)], dict(targets.attributes)
+    names = [
+        f"{spell(looks[at])} {noun}" if nouns.count(noun) > 1 and at in looks else noun
+        for at, noun in enumerate(nouns)
+    ]
+    return [
+        f"{name} {names[: at + 1].count(name)}" if names.count(name) > 1 else name
+        for at, name in enumerate(names)
+    ]
 
 
 def _correlation(a: Tensor, b: Tensor) -> float:

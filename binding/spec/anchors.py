@@ -39,7 +39,10 @@ def clause_starts(index: WordIndex) -> list[bool]:
 def _starts(index: WordIndex, sign: re.Pattern[str]) -> list[bool]:
     blocks = [bool(_BLOCK.fullmatch(index.prompt[slice(*span)])) for span in index.spans]
     return [
-        at == 0 or blocks[at] or blocks[at - 1] or bool(sign.search(re.sub(MARKUP, "", index.gap(at))))
+        at == 0
+        or blocks[at]
+        or blocks[at - 1]
+        or bool(sign.search(re.sub(MARKUP, "", index.gap(at))))
         for at in range(len(blocks))
     ]
 

@@ -4,12 +4,13 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 
+from .breaks import keyword
 from .model import Span
 
 # ComfyUI's and other packs' markup: <lora:name:1>, embedding:name and the number in (word:1.3).
 MARKUP = r"<[A-Za-z]{1,20}:[^<>]{0,300}>|(?<!\w)embedding:[^\s()<\[]*|: ?[-+]?[\d.]{1,20} ?(?=\))"
 # What ComfyUI's packs and the regional tools of other programs part a prompt's blocks with.
-BLOCK_END = r"(?<![A-Za-z\d])(?:BREAK|AND|COUPLE|ADD(?:COL|ROW|COMM|BASE))(?![A-Za-z\d])|\[SEP\]"
+BLOCK_END = keyword("BREAK|AND|COUPLE|ADD(?:COL|ROW|COMM|BASE)") + r"|\[SEP\]"
 
 _SINGLE = "\u2600-\u27bf\u3041-\u30ff\u3400-\u9fff\U0001f300-\U0001faff"  # emoji, kana, Han
 _UNSPACED = "\u0e01-\u0eff\u1000-\u109f\u1780-\u17ff"  # Thai, Lao, Burmese, Khmer
