@@ -3,7 +3,7 @@ import { coloured, div, element } from "./dom.js";
 import { isCurrent, resultOf } from "./results.js";
 import { addDisplay, setShown, watch } from "./widgets.js";
 
-const [WIDTH, HEIGHT, SPARE] = [300, 100, 30];
+const [WIDTH, HEIGHT, SPARE] = [300, 100, 40];
 const READERS = ["SemBindExtract", "SemBindLLMPrompt", "SemBindFromLLM"];
 // These always have something to say. The others get room only when they do.
 const TALKERS = [...READERS, "SemBindStructure", "SemBindRBind", "SemBindKSampler", "SemBindInspect"];
@@ -46,13 +46,16 @@ export function addReport(node) {
   const widget = addDisplay(node, div("panel", error, report.root), HEIGHT);
   const isTalker = TALKERS.includes(node.comfyClass);
   setShown(node, widget, isTalker);
-  if (isTalker) node.setSize([Math.max(node.size[0], WIDTH), node.computeSize()[1] + SPARE]); // a stored size replaces this
+  const widen = (height = node.size[1]) => node.setSize([Math.max(node.size[0], WIDTH), height]);
+  if (isTalker) widen(node.computeSize()[1] + SPARE); // a stored size replaces this
   watch(node, () => {
     const result = resultOf(node);
     const isStale = READERS.includes(node.comfyClass) && result.text && !isCurrent(result, node);
     const hasText = report.show(isStale ? { ...result, text: CHANGED } : result);
     if (error.textContent !== (result.error ?? "")) error.textContent = result.error ?? "";
     report.root.hidden = Boolean(result.error) && !hasText;
-    setShown(node, widget, isTalker || hasText || Boolean(result.error), SPARE);
+    const isShown = isTalker || hasText || Boolean(result.error);
+    if (isShown && widget.hidden) widen();
+    setShown(node, widget, isShown, SPARE);
   });
 }

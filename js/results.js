@@ -55,7 +55,7 @@ function forget(job, isStale) {
 }
 
 function stopped(job, { node_id }) {
-  clear(job, String(node_id));
+  for (const id in job.graph) if (!job.reached.has(id) || id === String(node_id)) clear(job, id);
   forget(job, (sampler) => !job.reached.has(sampler) || sampler === String(node_id));
 }
 

@@ -10,8 +10,7 @@ from playwright.sync_api import expect, sync_playwright
 expect.set_options(timeout=60_000)
 _TABS = itertools.count()
 BLANK = {"nodes": [], "links": [], "last_node_id": 0, "last_link_id": 0, "version": 0.4}
-BUILD = """(nodes) => {
-  app.graph.clear();
+_BUILD = """(nodes) => {
   const made = {};
   for (const [key, {type, at, size, title, values, properties}] of Object.entries(nodes)) {
     const node = (made[key] = LiteGraph.createNode(type));
@@ -86,7 +85,15 @@ def load(page, server):
 
 def show(page, workflow):
     """Opens a workflow in a tab of its own."""
-    page.evaluate("([graph, name]) => app.loadGraphData(graph, true, true, name)", [workflow, f"tab {next(_TABS)}"])
+    page.evaluate(
+        "([graph, name]) => app.loadGraphData(graph, true, true, name)",
+        [workflow, f"tab {next(_TABS)}"],
+    )
+
+
+def build(page, nodes):
+    show(page, BLANK)
+    page.evaluate(_BUILD, nodes)
 
 
 @pytest.fixture(scope="module", params=["classic", "nodes 2.0"])
@@ -94,7 +101,7 @@ def shared_page(request, server):
     """Starting a page is slow, so a module's tests share one for each renderer."""
     nodes_2 = request.param != "classic"
     with chromium() as running, opened(running, server, nodes_2) as page:
-        page.evaluate(BUILD, {"any": {"type": "PreviewImage", "at": [200, 200]}})
+        build(page, {"any": {"type": "PreviewImage", "at": [200, 200]}})
         expect(page.locator("[data-node-id]").first).to_have_count(int(nodes_2))
         yield page
 
@@ -102,7 +109,6 @@ def shared_page(request, server):
 @pytest.fixture
 def page(shared_page):
     shared_page.keyboard.press("Escape")  # closes a dialog that a failed run has left
-    show(shared_page, BLANK)
     shared_page.errors.clear()
     yield shared_page
     assert not shared_page.errors, shared_page.errors[0]

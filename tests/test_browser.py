@@ -23,7 +23,11 @@ GRAPH = {
     "load": {"type": "SemBindGroundLoader"},
     "negative": {"type": "CLIPTextEncode", "links": {"clip": ["load", 1]}},
     "empty": {"type": "EmptyLatentImage", "values": {"width": 256, "height": 256}},
-    "sample": {"type": "SemBindKSampler", "links": SAMPLER | {"latent_image": ["empty", 0]}, "values": {"steps": 4}},
+    "sample": {
+        "type": "SemBindKSampler",
+        "links": SAMPLER | {"latent_image": ["empty", 0]},
+        "values": {"steps": 4},
+    },
     "decode": {"type": "VAEDecode", "links": {"samples": ["sample", 0], "vae": ["load", 2]}},
     "save": {"type": "SaveImage", "links": {"images": ["decode", 0]}},
 }
@@ -33,6 +37,7 @@ BOUND = {key: node for key, node in GRAPH.items() if key not in ("extract", "edi
     "encode": {"type": "SemBindPrompt", "at": [600, 200], "links": {"clip": ["load", 1]}},
     "sample": GRAPH["sample"] | {"type": "KSampler"},
 }
+COMMAND = "app.extensionManager.command.execute"
 TRACKER = "app.extensionManager.workflow.activeWorkflow.changeTracker"
 
 
@@ -64,7 +69,7 @@ def write(page, text, kind="SemBindPrompt"):
 
 
 def bind(page, text, **more):
-    page.evaluate(browser.BUILD, BOUND | more)
+    browser.build(page, BOUND | more)
     write(page, text)
 
 
@@ -103,8 +108,9 @@ def run(page, server):
 def is_whole_in_sight(locator):
     return locator.evaluate("""(target) => {
       const own = target.getBoundingClientRect();
-      const frame = (target.closest(".sembind-body") ?? target.closest("[data-sembind-display]")).getBoundingClientRect();
-      return own.top >= frame.top - 1 && own.bottom <= frame.bottom + 1 && target.scrollHeight <= target.clientHeight + 1;
+      const frame = target.closest(".sembind-body, [data-sembind-display]").getBoundingClientRect();
+      const isCut = target.scrollHeight > target.clientHeight + 1;
+      return own.top >= frame.top - 1 && own.bottom <= frame.bottom + 1 && !isCut;
     }""")
 
 
@@ -113,7 +119,9 @@ def test_words_go_to_a_subject_a_new_one_or_the_scene_as_the_user_types(page):
     page.locator("textarea:visible:not([readonly])").first.fill(PAIR)
     owns(page, "man", "a man in a blue suit")
     colour = "(word) => getComputedStyle(word).backgroundColor"
-    red, woman, man, dusk = (word(page, w).evaluate(colour) for w in ("red", "woman", "man", "dusk"))
+    red, woman, man, dusk = (
+        word(page, w).evaluate(colour) for w in ("red", "woman", "man", "dusk")
+    )
     assert red == woman
     assert len({woman, man, dusk}) == 3
     drag(page, point(word(page, "red")), point(word(page, "dress")))
@@ -184,7 +192,9 @@ def test_a_correction_that_no_longer_fits_is_skipped_and_named(page, prompt, cli
     write(page, changed)
     expect(part(page, "note")).to_contain_text(["Skipped the correction"])
     assert is_whole_in_sight(part(page, "notes"))
-    expect(page.locator(".sembind-list > div:not([class])").filter(has_not_text="→")).to_have_text(rows)
+    expect(page.locator(".sembind-list > div:not([class])").filter(has_not_text="→")).to_have_text(
+        rows
+    )
 
 
 def test_corrections_that_fit_are_kept_and_doubtful_lines_are_named(page):
@@ -213,7 +223,7 @@ def test_corrections_that_fit_are_kept_and_doubtful_lines_are_named(page):
 
 
 def test_a_moved_attribute_is_sampled_saved_and_restored(page, server, tmp_path):
-    page.evaluate(browser.BUILD, GRAPH)
+    browser.build(page, GRAPH)
     widget(page, "SemBindKSampler", "seed", next(SEEDS))  # a cached node has no report
     press(page, "Details")
     word(page, "red").click()
@@ -236,7 +246,7 @@ def test_a_moved_attribute_is_sampled_saved_and_restored(page, server, tmp_path)
 
 
 def test_relations_sharing_keys_and_undo(page):
-    bind(page, "a red cat chasing a dog. The dog barks")
+    bind(page, "a red cat chasing a dog, at the dog")
     press(page, "Details")
     shows(page, "cat: red", "dog", "cat → chasing → dog")
     word(page, "a").first.focus()
@@ -255,14 +265,14 @@ def test_relations_sharing_keys_and_undo(page):
     shows(page, "cat: red", "dog", "dog: red", *links)
     press(page, "Text")
     text = page.locator("textarea:visible:not([readonly])").nth(1)
-    text.fill(f"{widget(page, 'SemBindPrompt', 'edits')}\ncat: barks")
-    shows(page, "cat: red, barks", "dog", "dog: red", *links)
+    text.fill(f"{widget(page, 'SemBindPrompt', 'edits')}\ncat: at")
+    shows(page, "cat: red, at", "dog", "dog: red", *links)
     press(page, "Undo")
-    shows(page, "cat: red, barks", "dog", *links)
+    shows(page, "cat: red, at", "dog", *links)
     part(page, "list").get_by_title('Remove "chasing" from dog and cat').click()
-    shows(page, "cat: red, barks", "dog", links[0])
+    shows(page, "cat: red, at", "dog", links[0])
     word(page, "a").first.press("Control+z")  # ComfyUI's own undo
-    stores(page, "dog.* > chasing > cat[^]*cat: barks$")
+    stores(page, "dog.* > chasing > cat[^]*cat: at$")
 
 
 def test_a_slow_reply_keeps_the_selection_and_the_next_click(page):
@@ -302,22 +312,28 @@ def test_a_long_prompt_scrolls_by_wheel_and_keys_and_its_error_stays_in_sight(pa
 
 
 def test_wildcards_and_linked_prompts_outlast_undo_and_a_tab_switch(page, server):
-    page.evaluate(browser.BUILD, BOUND)
+    browser.build(page, BOUND)
     widget(page, "SemBindPrompt", "text", "a {red|red} hat")
     expect(part(page, "prompt")).to_have_text("a red hat")
     expect(part(page, "hint")).to_contain_text("wildcards")
-    joined = {"type": "StringConcatenate", "at": [100, 800], "values": {"string_a": "a red ", "string_b": f"ring {next(SEEDS)}"}}
+    joined = {
+        "type": "StringConcatenate",
+        "at": [100, 800],
+        "values": {"string_a": "a red ", "string_b": f"ring {next(SEEDS)}"},
+    }
     linked = GRAPH["extract"] | {"links": {"text": ["joined", 0]}}
-    page.evaluate(browser.BUILD, GRAPH | {"joined": joined, "extract": linked})
+    browser.build(page, GRAPH | {"joined": joined, "extract": linked})
     expect(part(page, "note")).to_contain_text("Press Refresh")
     with page.expect_response("**/api/prompt") as queued:
         press(page, "Refresh")
     ran = server.result(queued.value.json()["prompt_id"])
     kinds = {page.evaluate("(id) => app.graph.getNodeById(id).type", node) for node in ran}
     assert kinds - {"SemBindExtract"} == {"SemBindEdit"}  # nothing was sampled
+    page.evaluate(f"{TRACKER}.checkState()")
     for step in (
-        f"{TRACKER}.checkState(), app.graph.nodes.at(-1).pos = [9, 900], {TRACKER}.checkState(), {TRACKER}.undo()",
-        "app.extensionManager.command.execute('Workspace.PreviousOpenedWorkflow').then(() => app.extensionManager.command.execute('Workspace.NextOpenedWorkflow'))",
+        f"app.graph.nodes.at(-1).pos = [9, 900], {TRACKER}.checkState(), {TRACKER}.undo()",
+        f"{COMMAND}('Workspace.PreviousOpenedWorkflow')"
+        f".then(() => {COMMAND}('Workspace.NextOpenedWorkflow'))",
     ):
         expect(part(page, "prompt")).to_contain_text("a red ring")
         part(page, "prompt").evaluate("(old) => old.replaceChildren()")
@@ -329,14 +345,16 @@ def test_inspect_runs_alone_and_a_failure_shows_its_advice_on_the_node(page, ser
     links = {"model": ["load", 0], "conditioning": ["encode", 0], "latent": ["empty", 0]}
     nodes = {key: GRAPH[key] for key in ("extract", "edit", "encode", "load", "negative", "empty")}
     nodes |= {"inspect": {"type": "SemBindInspect", "links": links, "at": [600, 620]}}
-    page.evaluate(browser.BUILD, nodes)
+    browser.build(page, nodes)
     for colour in ("red", "green"):
         write(page, f"a {colour} ring", "SemBindExtract")
         assert any("images" in output for output in run(page, server).values())
         expect(part(page, "result").last).to_have_value(re.compile(rf"\n +ring\n.*ring: {colour}$"))
     # Encode Bindings has no room for a report until it has one.
-    nodes["encode"] = GRAPH["encode"] | {"links": GRAPH["encode"]["links"] | {"conditioning": ["negative", 0]}}
-    page.evaluate(browser.BUILD, nodes)
+    nodes["encode"] = GRAPH["encode"] | {
+        "links": GRAPH["encode"]["links"] | {"conditioning": ["negative", 0]}
+    }
+    browser.build(page, nodes)
     page.evaluate("app.queuePrompt(0)")
     expect(part(page, "error")).to_contain_text("conditioning")
     assert is_whole_in_sight(part(page, "error"))
@@ -346,11 +364,13 @@ def test_a_report_reaches_its_node_through_a_stock_sampler_and_stays_true(page, 
     stock = GRAPH["sample"] | {"type": "KSampler", "values": {"steps": 4, "seed": next(SEEDS)}}
     stock["links"] = stock["links"] | {"model": ["apply", 0]}
     apply = {"type": "SemBindRBind", "links": {"model": ["load", 0]}, "at": [100, 650]}
-    page.evaluate(browser.BUILD, GRAPH | {"sample": stock, "apply": apply})
+    apply["links"]["settings"] = ["settings", 0]
+    settings = {"type": "SemBindSettings", "at": [600, 650]}
+    browser.build(page, GRAPH | {"sample": stock, "apply": apply, "settings": settings})
     shown = """(text) => {
       const node = app.graph.nodes.find((n) => n.type === "SemBindRBind");
       const root = node?.widgets.find((w) => w.name === "sembind_display").element;
-      return root && (root.firstChild.textContent + root.querySelector("textarea").value).match(text);
+      return (root?.firstChild.textContent + root?.querySelector("textarea").value).match(text);
     }"""
     connect = """([from, to, name]) => {
       const [a, b] = [from, to].map((kind) => app.graph.nodes.find((n) => n.type === kind));
@@ -369,15 +389,15 @@ def test_a_report_reaches_its_node_through_a_stock_sampler_and_stays_true(page, 
     page.wait_for_function(shown, arg="^Guided")
     # A second tab with the same nodes has no report, and the first keeps its own.
     browser.show(page, page.evaluate("app.graph.serialize()"))
-    page.wait_for_timeout(500)
+    page.wait_for_timeout(500)  # the nodes look for their reports a few times a second
     page.wait_for_function(shown, arg="^$")
-    page.evaluate("app.extensionManager.command.execute('Workspace.PreviousOpenedWorkflow')")
+    page.evaluate(f"{COMMAND}('Workspace.PreviousOpenedWorkflow')")
     page.wait_for_function(shown, arg="^Guided")
 
-    widget(page, "KSampler", "sampler_name", "dpm_fast")  # which is refused, in the stock sampler
-    run("^(?!Guided).*dpm_fast")
+    widget(page, "SemBindSettings", "layers", "input.99")  # which is refused in the stock sampler
+    run("^(?!Guided).*input.99")
     page.keyboard.press("Escape")
-    widget(page, "KSampler", "sampler_name", "euler")
+    widget(page, "SemBindSettings", "layers", "")
     page.evaluate(connect, ["CLIPTextEncode", "KSampler", "positive"])
     run("^Not guided. The positive conditioning has no bindings")
     widget(page, "KSampler", "steps", 2000)
@@ -420,8 +440,10 @@ def test_search_finds_the_nodes_by_the_words_that_people_try(page, server):
     if "search_aliases" not in server.get("/object_info/KSampler").json()["KSampler"]:
         pytest.skip("this host's page searches only the names of nodes")
     page.mouse.dblclick(800, 500)
-    box = page.get_by_role("dialog").get_by_role("combobox")
-    tried = dict.fromkeys(["semantic binding", "attribute", "color", "regional", "text encode"], "Bind Prompt")
+    box = page.get_by_role("dialog").get_by_role("combobox").first
+    tried = dict.fromkeys(
+        ["semantic binding", "attribute", "color", "regional", "text encode"], "Bind Prompt"
+    )
     for words, name in (tried | {"heatmap": "Inspect Bindings"}).items():
         box.fill("zzzz")
         expect(page.get_by_role("option")).to_have_count(0)

@@ -54,7 +54,9 @@ def test_a_workflow_opens_with_every_value_and_wire(info, page, server, path):  
     keys = {str(node["id"]): node.get("title", node["type"]) for node in workflow["nodes"]}
     assert {keys[number] for number in prompt} == stored.keys()
     for number, node in prompt.items():
-        shown = {k: [keys[v[0]], v[1]] if isinstance(v, list) else v for k, v in node["inputs"].items()}
+        shown = {
+            k: [keys[v[0]], v[1]] if isinstance(v, list) else v for k, v in node["inputs"].items()
+        }
         if node["class_type"] != "TextGenerate":  # whose inputs depend on its values
             assert shown.items() >= stored[keys[number]]["inputs"].items()
     server.post("/queue", {"delete": [server.queue(prompt)]})
@@ -72,7 +74,10 @@ def on_a_tiny_model(prompt):
     tiny = {"tiny": {"class_type": "SemBindGroundLoader", "inputs": {"name": name}}}
 
     def wired(value):
-        if not isinstance(value, list) or (kind := prompt[value[0]]["class_type"]) not in (*LOADERS, "TextGenerate"):
+        if not isinstance(value, list) or (kind := prompt[value[0]]["class_type"]) not in (
+            *LOADERS,
+            "TextGenerate",
+        ):
             return value
         return REPLY if kind == "TextGenerate" else ["tiny", LOADERS[kind] or value[1]]
 
@@ -80,7 +85,10 @@ def on_a_tiny_model(prompt):
     for key, node in prompt.items():
         if node["class_type"] not in (*LOADERS, "TextGenerate"):
             inputs = {name: small.get(name, wired(value)) for name, value in node["inputs"].items()}
-            tiny[key] = {"class_type": node["class_type"].replace("SD3Latent", "Latent"), "inputs": inputs}
+            tiny[key] = {
+                "class_type": node["class_type"].replace("SD3Latent", "Latent"),
+                "inputs": inputs,
+            }
     return tiny
 
 
