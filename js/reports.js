@@ -3,7 +3,7 @@ import { coloured, div, element } from "./dom.js";
 import { isCurrent, resultOf } from "./results.js";
 import { addDisplay, setShown, watch } from "./widgets.js";
 
-const [WIDTH, HEIGHT, SPARE] = [300, 100, 40];
+const [WIDTH, HEIGHT, SPARE] = [300, 120, 20];
 const READERS = ["SemBindExtract", "SemBindLLMPrompt", "SemBindFromLLM"];
 // These always have something to say. The others get room only when they do.
 const TALKERS = [...READERS, "SemBindStructure", "SemBindRBind", "SemBindKSampler", "SemBindInspect"];

@@ -55,7 +55,7 @@ class EditBindings(io.ComfyNode):
                     multiline=True,
                     dynamic_prompts=False,
                     placeholder="[subject] woman: red dress\nbear: grey, fluffy\n- ball: grey",
-                    tooltip="One correction a line. Plain lines add; lines that start with - remove.",
+                    tooltip="One correction a line. The editor writes them, or you can.",
                 ),
             ],
             outputs=spec_outputs(),

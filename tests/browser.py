@@ -49,6 +49,7 @@ def opened(browser, server, nodes_2=False, palette="dark", size=(1600, 950)):
         "Comfy.TutorialCompleted": True,
         "Comfy.VueNodes.Enabled": nodes_2,
         "Comfy.ColorPalette": palette,
+        "LiteGraph.Canvas.MaximumFps": 10,
         "Comfy.Minimap.Visible": False,
         "Comfy.Workflow.Persist": False,
         "Comfy.Workflow.ShowMissingModelsWarning": False,

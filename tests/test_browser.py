@@ -37,7 +37,7 @@ BOUND = {key: node for key, node in GRAPH.items() if key not in ("extract", "edi
     "encode": {"type": "SemBindPrompt", "at": [600, 200], "links": {"clip": ["load", 1]}},
     "sample": GRAPH["sample"] | {"type": "KSampler"},
 }
-COMMAND = "app.extensionManager.command.execute"
+PREVIOUS_TAB = "app.extensionManager.command.execute('Workspace.PreviousOpenedWorkflow')"
 TRACKER = "app.extensionManager.workflow.activeWorkflow.changeTracker"
 
 
@@ -246,33 +246,33 @@ def test_a_moved_attribute_is_sampled_saved_and_restored(page, server, tmp_path)
 
 
 def test_relations_sharing_keys_and_undo(page):
-    bind(page, "a red cat chasing a dog, at the dog")
+    bind(page, "a red cat chasing a dog. The dog is small")
     press(page, "Details")
-    shows(page, "cat: red", "dog", "cat → chasing → dog")
+    shows(page, "cat: red", "dog: small", "cat → chasing → dog")
     word(page, "a").first.focus()
     for key in ("ArrowRight", "ArrowRight", "ArrowRight", "Enter", "r"):
         page.keyboard.press(key)
-    shows(page, "cat: red", "dog", "dog → chasing → cat")
+    shows(page, "cat: red", "dog: small", "dog → chasing → cat")
     word(page, "chasing").click()
     press(page, "Link")
     word(page, "cat").click()
     word(page, "dog").first.click()
     links = ["cat → chasing → dog", "dog → chasing → cat"]
-    shows(page, "cat: red", "dog", *links)
+    shows(page, "cat: red", "dog: small", *links)
     word(page, "red").click()
     press(page, "Share")
     word(page, "dog").last.click()
-    shows(page, "cat: red", "dog", "dog: red", *links)
+    shows(page, "cat: red", "dog: small", "dog: red", *links)
     press(page, "Text")
     text = page.locator("textarea:visible:not([readonly])").nth(1)
-    text.fill(f"{widget(page, 'SemBindPrompt', 'edits')}\ncat: at")
-    shows(page, "cat: red, at", "dog", "dog: red", *links)
+    text.fill(f"{widget(page, 'SemBindPrompt', 'edits')}\ncat: small")
+    shows(page, "cat: red, small", "dog: small", "dog: red", *links)
     press(page, "Undo")
-    shows(page, "cat: red, at", "dog", *links)
+    shows(page, "cat: red, small", "dog: small", *links)
     part(page, "list").get_by_title('Remove "chasing" from dog and cat').click()
-    shows(page, "cat: red, at", "dog", links[0])
+    shows(page, "cat: red, small", "dog: small", links[0])
     word(page, "a").first.press("Control+z")  # ComfyUI's own undo
-    stores(page, "dog.* > chasing > cat[^]*cat: at$")
+    stores(page, "dog.* > chasing > cat[^]*cat: small$")
 
 
 def test_a_slow_reply_keeps_the_selection_and_the_next_click(page):
@@ -329,15 +329,14 @@ def test_wildcards_and_linked_prompts_outlast_undo_and_a_tab_switch(page, server
     ran = server.result(queued.value.json()["prompt_id"])
     kinds = {page.evaluate("(id) => app.graph.getNodeById(id).type", node) for node in ran}
     assert kinds - {"SemBindExtract"} == {"SemBindEdit"}  # nothing was sampled
-    page.evaluate(f"{TRACKER}.checkState()")
-    for step in (
-        f"app.graph.nodes.at(-1).pos = [9, 900], {TRACKER}.checkState(), {TRACKER}.undo()",
-        f"{COMMAND}('Workspace.PreviousOpenedWorkflow')"
-        f".then(() => {COMMAND}('Workspace.NextOpenedWorkflow'))",
-    ):
-        expect(part(page, "prompt")).to_contain_text("a red ring")
-        part(page, "prompt").evaluate("(old) => old.replaceChildren()")
-        page.evaluate(step)
+    expect(part(page, "prompt")).to_contain_text("a red ring")
+    part(page, "prompt").evaluate("(old) => old.replaceChildren()")  # undo makes the node anew
+    page.evaluate(f"{TRACKER}.checkState(), app.graph.nodes.at(-1).pos = [9, 900]")
+    page.evaluate(f"{TRACKER}.checkState(), {TRACKER}.undo()")
+    expect(part(page, "prompt")).to_contain_text("a red ring")
+    browser.show(page, browser.BLANK)
+    expect(part(page, "prompt")).to_have_count(0)
+    page.evaluate(PREVIOUS_TAB)
     expect(part(page, "prompt")).to_contain_text("a red ring")
 
 
@@ -391,7 +390,7 @@ def test_a_report_reaches_its_node_through_a_stock_sampler_and_stays_true(page, 
     browser.show(page, page.evaluate("app.graph.serialize()"))
     page.wait_for_timeout(500)  # the nodes look for their reports a few times a second
     page.wait_for_function(shown, arg="^$")
-    page.evaluate(f"{COMMAND}('Workspace.PreviousOpenedWorkflow')")
+    page.evaluate(PREVIOUS_TAB)
     page.wait_for_function(shown, arg="^Guided")
 
     widget(page, "SemBindSettings", "layers", "input.99")  # which is refused in the stock sampler
@@ -439,6 +438,7 @@ def test_bind_prompt_shows_its_regions_also_inside_a_subgraph(page):
 def test_search_finds_the_nodes_by_the_words_that_people_try(page, server):
     if "search_aliases" not in server.get("/object_info/KSampler").json()["KSampler"]:
         pytest.skip("this host's page searches only the names of nodes")
+    browser.show(page, browser.BLANK)
     page.mouse.dblclick(800, 500)
     box = page.get_by_role("dialog").get_by_role("combobox").first
     tried = dict.fromkeys(
