@@ -27,7 +27,8 @@ class ExtractBindings(io.ComfyNode):
                     "extractor",
                     options=list(EXTRACTORS),
                     tooltip="builtin reads English and Chinese offline. stanza is "
-                    "StructureDiffusion's parser, and downloads its models on first use.",
+                    "StructureDiffusion's parser. It needs `pip install stanza`, run with "
+                    "ComfyUI's Python, and downloads its models on first use.",
                 ),
             ],
             outputs=spec_outputs(),

@@ -29,7 +29,7 @@ def wrapped(text: str, face: Font, width: int) -> list[str]:
     lines, missing = [""], bytes(face.getmask("\U0010fffd"))
     for sign in unicodedata.normalize("NFC", " ".join(text.split())):
         forms = (sign, unicodedata.normalize("NFKD", sign)[0])
-        lines[-1] += next((form for form in forms if bytes(face.getmask(form)) != missing), "?")
+        lines[-1] += next((f for f in forms if f == " " or bytes(face.getmask(f)) != missing), "?")
         if face.getlength(lines[-1]) > width:
             full, _, rest = lines[-1].rpartition(" ")
             lines[-1:] = [full, rest] if full else [rest[:-1], rest[-1]]

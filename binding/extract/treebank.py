@@ -23,7 +23,7 @@ def load(folder: Path) -> Any:
         import stanza
     except ImportError as error:
         raise BindingError(
-            f"Stanza cannot be imported ({error}). Install this pack's requirements.txt with "
+            f"Stanza cannot be imported ({error}). Run `pip install stanza` with "
             "ComfyUI's Python, or choose the builtin extractor."
         ) from error
 
