@@ -64,6 +64,7 @@ export function pictureShape(node) {
 export function setShown(node, widget, isShown, spare = 0) {
   if (Boolean(widget.hidden) !== isShown) return;
   widget.hidden = widget.options.hidden = !isShown;
+  widget.computeSize = isShown ? undefined : () => [0, -4]; // older pages keep a hidden widget's room
   node.widgets.push(node.widgets.pop()); // Nodes 2.0 looks again only when the list changes
   const growth = isShown ? Math.max(node.computeSize()[1] + spare - node.size[1], 0) : -(growths.get(widget) ?? 0);
   growths.set(widget, growth);

@@ -2,7 +2,7 @@
 
 import json
 import re
-from itertools import combinations
+from itertools import combinations, count
 
 import browser
 import pytest
@@ -14,6 +14,7 @@ from semantic_binding.lab.workflow import load_prompt
 TEMPLATES = sorted((ROOT / "workflows").glob("*.json"))
 STORED = sorted((ROOT / "tests" / "stored" / "0.1.0").glob("*.json"))
 LOADERS = {"CheckpointLoaderSimple": None, "UNETLoader": 0, "CLIPLoader": 1, "VAELoader": 2}
+SEEDS = count()
 REPLY = json.dumps({"objects": {"coat": ["yellow"], "gull": ["grey"]}})
 
 
@@ -82,6 +83,7 @@ def on_a_tiny_model(prompt):
         return REPLY if kind == "TextGenerate" else ["tiny", LOADERS[kind] or value[1]]
 
     small = {"steps": 2, "width": 256, "height": 256, "lora_name": "none"}
+    small["seed"] = next(SEEDS)  # a cached node has no report
     for key, node in prompt.items():
         if node["class_type"] not in (*LOADERS, "TextGenerate"):
             inputs = {name: small.get(name, wired(value)) for name, value in node["inputs"].items()}
