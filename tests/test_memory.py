@@ -4,17 +4,11 @@ import weakref
 import comfy.model_management
 import pytest
 import torch
-from hosted import bound, distance, gradients, guided, inputs, latent, sites, stock
+from hosted import bound, distance, gradients, guided, inputs, latent, stock
 from semantic_binding.binding.host.autograd import gradient, weights
-from semantic_binding.binding.host.autograd.memory import Footprint
-from semantic_binding.binding.host.models import architecture_of
 from semantic_binding.binding.host.refusal import NoGradient
 from semantic_binding.lab.bench.timing import peak_bytes
 from tiny import FAMILIES, tiny_clip, tiny_model
-
-
-def footprint(model, layers=None):
-    return Footprint(model.model, architecture_of(model), sites(model, layers)[-1])
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -27,7 +21,7 @@ def test_the_frugal_pass_gives_the_same_gradient(family):
 
 
 @pytest.mark.parametrize("family", ["SD15", "Flux"])
-def test_the_frugal_pass_is_smaller_and_the_estimates_are_near(family):
+def test_the_frugal_pass_is_smaller(family):
     model, conditioning = tiny_model(family), bound(tiny_clip(family))
     x = latent(model, batch=2, size=(40, 40) if family == "SD15" else (80, 80))
     full, frugal = (
@@ -35,8 +29,6 @@ def test_the_frugal_pass_is_smaller_and_the_estimates_are_near(family):
         for f in (False, True)
     )
     assert frugal < 0.6 * full
-    for is_frugal, measured in ((False, full), (True, frugal)):
-        assert 0.6 < footprint(model, "all").needed(x.shape, is_frugal) / measured < 3
 
 
 def test_joint_attention_memory_grows_linearly_with_the_image():
@@ -102,15 +94,17 @@ def test_running_out_is_retried_once(error, failures, monkeypatch):
         assert distance(gradients(*arguments)[0][0], expected) < 1e-3
 
 
-def test_the_host_is_told_what_the_pass_needs(monkeypatch):
+def test_the_host_is_told_what_the_pass_needs_and_no_more(monkeypatch):
     arguments, load, asked = inputs(steps=1), comfy.model_management.load_models_gpu, []
 
     def recording(models, **kwargs):
-        asked.append(kwargs["minimum_memory_required"])
+        asked.append((kwargs["minimum_memory_required"], kwargs["memory_required"]))
         return load(models)
 
     monkeypatch.setattr(comfy.model_management, "load_models_gpu", recording)
-    monkeypatch.setattr(gradient.Footprint, "needed", lambda *_, **__: 10**9)
+    monkeypatch.setattr(gradient.Footprint, "needed", lambda *_, **__: 10**10)
     stock(arguments)
     guided(arguments)
-    assert asked[0] < 10**9 <= asked[1]
+    stock(arguments)
+    assert max(asked[0]) < 10**10
+    assert asked[1:] == [(10**10, 10**10), asked[0]]

@@ -10,11 +10,11 @@ import comfy.ldm.modules.attention as host
 import comfy.model_management
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from ...guidance.maps import additive
 from ..attention.kernels import Backend
 from ..swap import swapped
+from .weights import recomputed
 
 _LOGITS = 2**25  # of one slice of the queries
 
@@ -28,8 +28,7 @@ def _sliced(q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Any = None, **mor
     for start in range(0, q.shape[-2], rows):
         own = slice(start, start + rows)
         part = mask if mask is None or mask.shape[-2] == 1 else mask[:, :, own]
-        inputs = (q[..., own, :], k, v, heads, part)
-        parts.append(checkpoint(attend, *inputs, use_reentrant=False, preserve_rng_state=False))
+        parts.append(recomputed(attend, q[..., own, :], k, v, heads, part))
     return torch.cat(parts, -2)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ..swap import swapped
+from .weights import recomputed
 
 
 @contextmanager
@@ -31,4 +32,4 @@ def unfused() -> Iterator[None]:
 
 def _with_copies(function: Callable[..., Any], q: Tensor, k: Tensor, *rest: Any) -> Any:
     """The host takes the weights back after the call."""
-    return function(q, k, *tree_map_only(Tensor, lambda x: x.detach().clone(), rest))
+    return recomputed(function, q, k, *tree_map_only(Tensor, lambda x: x.detach().clone(), rest))

@@ -18,9 +18,10 @@ from ..refusal import NoGradient, is_out_of_memory
 from ..swap import swapped
 from ..types import Cond, Options
 from .backend import differentiable_backend, everywhere
+from .footprint import Footprint
 from .foreign import ChainedAttention, adapted, call_foreign
+from .frugal import checkpointed
 from .fused import unfused
-from .memory import Footprint
 from .weights import Differentiable, compute_dtype
 
 _FP16_LOSS_SCALE = 1024.0
@@ -38,7 +39,6 @@ class GradientPass:
 
     def __init__(self, reading: ReadingPass) -> None:
         self._reading, self._patcher, self._model = reading, reading.patcher, reading.patcher.model
-        self._footprint = Footprint(self._model, reading.architecture, reading.sites[-1])
         self._chained: dict[int, ChainedAttention] = {}
         self._backend = differentiable_backend()
         self.frugal = False
@@ -63,10 +63,16 @@ class GradientPass:
             advice = "Use Bind Prompt, which needs none."
             raise NoGradient(f"ComfyUI's {family.name} has no backward pass", advice)
         parts: list[Tensor] = []
+        footprint = Footprint(self._reading, cond)
 
         def differentiate(forward: Forward, call: Call) -> Tensor:
-            run = partial(self._differentiate, cond, objective, forward, call)
-            gradients, found = zip(*self._within_memory(run, call["input"]), strict=True)
+            def run(rows: slice) -> tuple[Tensor, Tensor]:
+                small = forward._replace(run=partial(checkpointed, footprint.modules, forward))
+                return self._differentiate(
+                    cond, objective, small if self.frugal else forward, call, rows
+                )
+
+            gradients, found = zip(*self._within_memory(run, footprint, call["input"]), strict=True)
             parts.append(torch.cat(found))
             return torch.cat(gradients)
 
@@ -82,14 +88,16 @@ class GradientPass:
             raise _blocked(str(error).split(". ")[0][:200]) from error
         return (gradient, parts[0]) if parts else None
 
-    def _within_memory(self, run: Callable[[slice], Any], x: Tensor) -> list[Any]:
+    def _within_memory(
+        self, run: Callable[[slice], Any], footprint: Footprint, x: Tensor
+    ) -> list[Any]:
         if not self.frugal:
             owner = (
                 self._patcher
                 if hasattr(self._patcher, "get_free_memory")
                 else comfy.model_management
             )
-            if self._footprint.needed(x.shape, frugal=False) <= owner.get_free_memory(x.device):
+            if footprint.needed(x.shape, frugal=False) <= owner.get_free_memory(x.device):
                 try:
                     return [run(slice(None))]
                 except RuntimeError as error:
@@ -109,8 +117,6 @@ class GradientPass:
             if (other := options.get(OVERRIDE)) is not None:
                 chained = ChainedAttention(other, self._backend)
                 options[OVERRIDE] = self._chained.setdefault(id(other), chained)
-            if self.frugal:
-                forward = forward._replace(run=partial(self._footprint.checkpointed, forward))
             with self._reading.reading(cond, forward, call, self._backend) as attention:
                 if not attention.requires_grad:
                     raise _blocked("the latent does not reach the attention")
@@ -127,7 +133,8 @@ class GradientPass:
         gradient = scaled / _FP16_LOSS_SCALE
         overflowed = ~gradient.flatten(1).isfinite().all(1)
         if overflowed.any():
-            gradient[overflowed] = torch.autograd.grad(attention, x, pull)[0][overflowed]
+            (plain,) = torch.autograd.grad(attention, x, pull)
+            return plain.where(overflowed.view(-1, *[1] * (x.ndim - 1)), gradient)
         return gradient
 
 

@@ -135,9 +135,16 @@ def _norm(layer: Any, x: Tensor) -> Tensor:
         return F.group_norm(x, layer.num_groups, weight, bias, layer.eps)
     if isinstance(layer, nn.LayerNorm):
         return F.layer_norm(x, layer.normalized_shape, weight, bias, layer.eps)
-    # Unless it is fused, this one would keep two more copies of x, in fp32.
-    inputs = (x, layer.normalized_shape, weight, layer.eps)
-    return checkpoint(F.rms_norm, *inputs, use_reentrant=False, preserve_rng_state=False)
+    return recomputed(F.rms_norm, x, layer.normalized_shape, weight, layer.eps)
+
+
+def recomputed(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Keeps only the inputs. An RMS norm that is not fused would keep two copies in fp32."""
+    return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
+
+
+def _own_norm(forward: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return recomputed(forward, x.clone(), *args, **kwargs)
 
 
 def _other(name: str, layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -185,6 +192,8 @@ class Differentiable:
                 self._others.append(module)
             if module._parameters and is_leaf:
                 forward = partial(_unbroken, name, module, module.forward)
+                if "RMSNorm" in type(module).__name__:
+                    forward = partial(_own_norm, forward)
                 self._forwards.append((vars(module), "forward", forward))
 
     @contextmanager

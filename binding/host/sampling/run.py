@@ -1,6 +1,5 @@
 """One sampling call, and the methods that have joined it."""
 
-import math
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
@@ -20,9 +19,11 @@ from ..attention.calls import ModelCall
 from ..attention.passing import options_passed
 from ..attention.reading import KEY, ReadingPass
 from ..attention.taps import Tap, tapped
+from ..autograd.footprint import Footprint
 from ..models import architecture_of
 from ..models.architecture import Architecture
 from ..models.families import family_of
+from ..swap import swapped
 from ..types import Cond, Executor, Guider, Options, Patcher
 from .method import Fact, Method, Report, Request
 from .samplers import Steps
@@ -89,14 +90,21 @@ class Run:
         sites = self.architecture.choose(layers)
         return ReadingPass(self.patcher, self.architecture, sites, self.taps)
 
+    def gradient_memory(self, layers: str, shape: torch.Size) -> int:
+        """The least bytes in which a gradient pass on the positive can run."""
+        footprints = [Footprint(self.reading_pass(layers), c) for c in self.conds("positive")]
+        return max((footprint.needed(shape, frugal=True) for footprint in footprints), default=0)
+
     def _reserve(
         self, executor: Executor, patcher: Patcher, shape: torch.Size, *args: Any, **kwargs: Any
     ) -> Any:
-        """The host sizes its reserve by the batch, so name one as large as the methods need."""
-        if needed := max(request.memory(self, shape) for request in self.report.facts):
-            batch = math.ceil(needed / patcher.model.memory_required([1, *shape[1:]]))
-            shape = torch.Size([max(shape[0], batch), *shape[1:]])
-        return executor(patcher, shape, *args, **kwargs)
+        """A method's pass and the sampler's never run together, so the larger need is kept."""
+        needed = max(request.memory(self, shape) for request in self.report.facts)
+        own = patcher.model.memory_required
+        with swapped(
+            vars(patcher.model), "memory_required", lambda *a, **k: max(own(*a, **k), needed)
+        ):
+            return executor(patcher, shape, *args, **kwargs)
 
     def _sample(
         self,
