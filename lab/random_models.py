@@ -10,6 +10,7 @@ from comfy.ldm.flux.model import FluxParams
 from torch import nn
 
 Config = dict[str, Any]
+_TABLES = ("embedding", "shared", "embed_tokens")
 
 _UNET: Config = {
     "image_size": 32,
@@ -87,7 +88,7 @@ def randomise(module: nn.Module) -> nn.Module:
         values = twice[start : start + min(len(pool), tensor.numel())]
         if tensor.ndim < 2:
             values = 0.1 * values + name.endswith(("weight", "scale"))
-        elif not any(table in name for table in ("embedding", "shared", "embed_tokens")):
+        elif "_layer." in name or not any(table in name for table in _TABLES):
             values = values * tensor[0].numel() ** -0.5
         for part in tensor.view(-1).split(len(pool)):
             part.copy_(values[: len(part)])

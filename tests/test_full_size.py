@@ -97,7 +97,8 @@ def checkpoint(server):
 @pytest.mark.slow
 def test_a_checkpoint_file_through_the_stock_loader_and_the_template(server, checkpoint):
     prompt = load_prompt(
-        ROOT / "workflows" / "sd15_plain_and_guided.json", server.get("/object_info").json()
+        ROOT / "workflows" / "06 R-Bind beside plain - SD1.5.json",
+        server.get("/object_info").json(),
     )
     prompt["EmptyLatentImage"]["inputs"] |= {"width": 256, "height": 192}
     for sampler in ("KSampler", "SemBindKSampler"):

@@ -1,5 +1,7 @@
 """StructureDiffusion against a literal version, which encodes each phrase's text by itself."""
 
+from functools import partial
+
 import comfy.ldm.modules.attention
 import nodes
 import pytest
@@ -71,9 +73,46 @@ def assert_same(arguments, actual, expected):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("family", UNETS)
+@pytest.mark.parametrize("family", [*UNETS, "Refiner"])
 def test_equals_the_literal_form(family, mode):
     assert_same(inputs(family, steps=2, batch=2), structured(family, mode), literal(family, mode))
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("family", ["Anima", "Cosmos"])
+@torch.inference_mode()
+def test_a_transformer_equals_the_literal_form(family, mode):
+    clip, model = tiny_clip(family), tiny_model(family).clone()
+
+    def context(text):
+        ((tensor, extra),) = plain(clip, text)
+        conds = model.model.extra_conds(**extra, cross_attn=tensor, device="cpu")
+        return conds["c_crossattn"].cond
+
+    def ids(text):
+        return [token for token, _ in clip.tokenize(text)["t5xxl"][0] if token > 1]
+
+    full = context(PROMPT)
+    sequences, every = [full], full.clone()
+    for text, *_ in PHRASES:
+        count, sequences = len(ids(text)), [*sequences, full.clone()]
+        start = next(i for i in range(20) if ids(PROMPT)[i : i + count] == ids(text))
+        for sequence in (sequences[-1], every):
+            sequence[:, start : start + count] = context(text)[:, :count]
+
+    def forward(layer, x, *_, **__):
+        pairs = [(full, s) if mode == "values" else (s, every) for s in sequences]
+        qkv = [(*layer.compute_qkv(x, a)[:2], layer.compute_qkv(x, b)[2]) for a, b in pairs]
+        return sum(layer.compute_attention(*each) for each in qkv) / len(pairs)
+
+    for site in architecture_of(model).sites:
+        name = f"diffusion_model.blocks.{site.index}.cross_attn.forward"
+        model.add_object_patch(name, partial(forward, site.module))
+    expected = {"model": model, "positive": plain(clip, PROMPT)}
+    arguments = inputs(family, (8, 8), steps=2, cfg=1.0)
+    wanted = stock(arguments | expected)
+    effect = distance(stock(arguments | {"positive": expected["positive"]}), wanted)
+    assert distance(stock(arguments | structured(family, mode)), wanted) < effect / 30
 
 
 @pytest.mark.parametrize("mode", MODES)

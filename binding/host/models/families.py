@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from ...errors import BindingError
 from ...guidance.regions import Gains
-from ...guidance.step import Step, StepRule
+from ...guidance.step import COMMON_STEP, Step, StepRule
 from ..types import Patcher
 from .architecture import Architecture
 
@@ -23,8 +23,8 @@ class Family:
 
     name: str
     layers: str | None = None  # that R-Bind reads
-    step: float = 1.0
-    step_rule: StepRule = "length"
+    step: float = COMMON_STEP.size
+    step_rule: StepRule = COMMON_STEP.rule
     window: float = 0.5
     paper_layers: str | None = None  # where the `paper` preset reads other layers
     pads_left: bool = False  # the model puts padding in front of the conditioning
@@ -103,6 +103,7 @@ FAMILIES = {
     **{
         kind: Family(name)
         for kind, name in {
+            "SDXLRefiner": "SDXL Refiner",
             "Lumina2": "Lumina 2",
             "LongCatImage": "LongCat",
             "QwenImage21": "Qwen-Image 2.1",

@@ -70,7 +70,7 @@ class Joint(Transformer):
         assert row is not None
         super().__init__(network, row.stages, row.patch)
         self.sites = [
-            Site(stage, index, 0, block, named_only=stage != "block")
+            Site(stage, index, 0, block, named_only=stage != self._main)
             for stage, index, block in self._blocks
         ]
         self._order = row.order

@@ -1,5 +1,6 @@
 """What all diffusion transformers share: stages of blocks, over square patches of the latent."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -19,8 +20,9 @@ class Transformer(Architecture):
             for stage, name in stages.items()
             for index, block in enumerate(getattr(network, name))
         ]
-        count = len(getattr(network, stages["block"]))
-        self.default_layers = f"block.{count // 4}-{count // 2}"
+        counts = Counter(stage for stage, _, _ in self._blocks)
+        self._main = main = "block" if counts["block"] else next(iter(counts))
+        self.default_layers = f"{main}.{counts[main] // 4}-{counts[main] // 2}"
 
     def grid(self, size: Sequence[int]) -> tuple[int, int]:
         return -(-size[-2] // self._patch), -(-size[-1] // self._patch)
