@@ -172,6 +172,7 @@ def test_the_seeds_own_noise_is_first_and_wins_ties():
     assert torch.equal(best.flatten(1).sort().values, noise.flatten(1).sort().values)
 
 
+@torch.inference_mode()
 def test_guidance_stops_once_the_bindings_hold(grounded):
     given_ = arguments(grounded, steps=20, positive=offer(grounded[1], extract(PROMPT)))
     weights = {"focus": 0}

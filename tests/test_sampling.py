@@ -261,7 +261,7 @@ def test_an_unknown_architecture_is_refused_by_name():
     config = {"stable_cascade_stage": "c", "c_cond": 32, "c_hidden": [32, 32], "nhead": [2, 2]}
     with torch.inference_mode():
         model = random_models.build("Stable_Cascade_C", config | {"blocks": [[1, 1], [1, 1]]})
-    with pytest.raises(BindingError, match=r"Stable_Cascade_C.*SD1\.5"):
+    with pytest.raises(BindingError, match=r"not support the Stable_Cascade_C architecture"):
         applied(model)
 
 

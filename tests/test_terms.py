@@ -131,6 +131,6 @@ def test_what_is_aimed_at():
 
 @given(st.integers(1, 4), st.permutations([(y, x) for y in (0.25, 0.75) for x in (LEFT, RIGHT)]))
 def test_a_map_fits_its_own_count_best(count, places):
-    maps = blobs(*places[:count])[None, None]
+    maps = blobs(*places[:count])[None]
     misfits = [float(misfit(maps, asked)) for asked in range(1, 7)]
     assert misfits.index(min(misfits)) + 1 == count

@@ -28,10 +28,10 @@ def spacing(count: int, in_one_row: bool = False) -> float:
 
 
 def misfit(maps: Tensor, count: int) -> Tensor:
-    """From 0 to 1 (B,): how far maps (B, n, h, w) are, together, from any one layout."""
-    height, width = (min(side, _SIDE) for side in maps.shape[2:])
-    roots = normalise(F.adaptive_avg_pool2d(maps, (height, width)).flatten(2)).sqrt()
-    return 1 - (roots.mean(1) @ _layouts(count, height, width).to(roots).T).amax(1)
+    """From 0 to 1 (B,): how far maps (B, h, w) are from the nearest layout."""
+    height, width = (min(side, _SIDE) for side in maps.shape[1:])
+    roots = normalise(F.adaptive_avg_pool2d(maps, (height, width)).flatten(1)).sqrt()
+    return 1 - (roots @ _layouts(count, height, width).to(roots).T).amax(1)
 
 
 @lru_cache(maxsize=8)

@@ -45,20 +45,12 @@ def _users(targets: Targets, words: Words) -> set[int]:
     return {entity for entity, other in named if {*folded(words)} & {*folded(other)}}
 
 
-class _Blobs(Term):
-    def __init__(self, problem: Problem, counts: dict[int, int]) -> None:
-        targets = problem.targets
-        self._sought = []
-        for entity, count in counts.items():
-            own = [a for e, a in targets.attributes if e == entity and _users(targets, a) == {e}]
-            self._sought.append((problem.whole([targets.entities[entity], *own]), count))
-
-    def __call__(self, maps: Maps) -> Tensor:
-        each = [layouts.misfit(maps.spread[:, groups], count) for groups, count in self._sought]
-        return _SCALE * (torch.stack(each) - _MISFIT).relu().sum(0)
+def _miscounted(maps: Maps, counts: dict[int, int]) -> Tensor:
+    each = [layouts.misfit(maps.spread[:, entity], count) for entity, count in counts.items()]
+    return _SCALE * (torch.stack(each) - _MISFIT).relu().sum(0)
 
 
-class Focus(_Blobs):
+class Focus(Term):
     name = "focus"
     purpose = "Makes each subject appear once, in a place of its own."
 
@@ -66,7 +58,7 @@ class Focus(_Blobs):
         targets, count = problem.targets, len(_subjects(problem.targets))
         single = [e for e in _guided(targets) if e not in targets.counts]
         self.aims = [f"one {problem.name(entity)}" for entity in single]
-        super().__init__(problem, dict.fromkeys(single, 1))
+        self._counts = dict.fromkeys(single, 1)
         related = [{r.subject, r.object} for r in targets.relations]
         free = [entity for entity in single if entity not in targets.placed]
         pairs = [pair for pair in combinations(free, 2) if {*pair} not in related]
@@ -77,7 +69,7 @@ class Focus(_Blobs):
     def __call__(self, maps: Maps) -> Tensor:
         first, second = losses.centres(maps.spread)[:, self._pairs].unbind(2)
         near = (self._spacing - (first - second).norm(dim=-1)).relu().sum(1)
-        return super().__call__(maps) + _SCALE * near
+        return _miscounted(maps, self._counts) + _SCALE * near
 
 
 class Attribute(Term):
@@ -194,7 +186,7 @@ class Part(Term):
         return _SCALE * (_INSIDE - inside).relu().mean(1)
 
 
-class Count(_Blobs):
+class Count(Term):
     name = "count"
     purpose = f"Makes as many of a subject as the prompt says, up to {layouts.MAX_COUNT}."
 
@@ -206,7 +198,10 @@ class Count(_Blobs):
             if 1 < (n := targets.counts.get(e) or 0) <= layouts.MAX_COUNT
         }
         self.aims = [f"{count} {problem.name(entity)}" for entity, count in counts.items()]
-        super().__init__(problem, counts)
+        self._counts = counts
+
+    def __call__(self, maps: Maps) -> Tensor:
+        return _miscounted(maps, self._counts)
 
 
 TERMS: tuple[type[Term], ...] = (

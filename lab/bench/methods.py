@@ -74,8 +74,11 @@ def draw(
     **sampling: Any,
 ) -> Tensor:
     """Pictures (count, SIDE, SIDE, 3) from -1 to 1, through the stock KSampler."""
-    spec = extract(str(caption))
-    positive = bind(clip, spec, 1.0)[0] if method.regions else offer(clip, spec)
+    if method == METHODS["plain"]:
+        (positive,) = host_nodes.CLIPTextEncode().encode(clip, str(caption))
+    else:
+        spec = extract(str(caption))
+        positive = bind(clip, spec, 1.0)[0] if method.regions else offer(clip, spec)
     if method.structure:
         model, positive, _ = with_structure(model, clip, positive, "auto", 1.0)
     if method.preset:

@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 from scipy.stats import binomtest
 
-from ...binding.guidance.presets import PRESETS, Settings
+from ...binding.guidance.presets import Settings
 from ...binding.guidance.step import Step
 from ..ground import models, scenes
 from ..ground.scenes import SIDE
@@ -129,7 +129,9 @@ def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="dev.py bench quality", description=__doc__)
     parser.add_argument("--json", action="store_true", help="print the shares as JSON")
     parser.add_argument("--models", nargs="+", choices=models.RECIPES, default=[*models.RECIPES])
-    parser.add_argument("--methods", nargs="+", choices=METHODS, help="default: all on the shapes")
+    parser.add_argument(
+        "--methods", nargs="+", choices=METHODS, help="default: all, or three for other worlds"
+    )
     parser.add_argument("--sets", nargs="+", help="default: all of a model's prompt sets")
     parser.add_argument("--steps", type=int, default=SAMPLING["steps"])
     parser.add_argument("--cfg", type=float, default=SAMPLING["cfg"])
@@ -148,7 +150,7 @@ def main(argv: list[str]) -> None:
     for name in args.models:
         world = world_of(name)
         methods = args.methods or [
-            *(METHODS if world is scenes else ("plain", "regions", *PRESETS))
+            *(METHODS if world is scenes else ("plain", "regions", "balanced"))
         ]
         if args.tune:
             tune(name, methods, args.tune, args.prompts)
