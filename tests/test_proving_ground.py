@@ -190,7 +190,8 @@ def test_a_long_prompt_binds_its_most_useful_entities_and_lists_the_rest(grounde
 
 
 @torch.inference_mode()
-def test_inspect_tells_a_right_picture_from_a_wrong_one(grounded):
+def test_inspect_tells_a_right_picture_from_a_wrong_one(grounded, tmp_path, monkeypatch):
+    monkeypatch.setattr("folder_paths.temp_directory", str(tmp_path))
     right = [scenes.Thing("red", "ring", 8, 0), scenes.Thing("blue", "cross", 12, 20)]
     wrong = [scenes.Thing("blue", "ring", 8, 20), scenes.Thing("red", "cross", 12, 0)]
     pictures = torch.from_numpy(np.stack([scenes.draw(right), scenes.draw(wrong)]))
@@ -206,9 +207,9 @@ def test_inspect_tells_a_right_picture_from_a_wrong_one(grounded):
     assert sheets.shape[::3] == (2, 3)
     first, second = report.split("Image 2")
     assert "closer to" not in first
-    assert "ring > left of > cross (holds)" in first
+    assert "ring > left of > cross (the maps lie that way)" in first
     assert "ring: red (closer to cross)" in second
-    assert "(does not hold)" in second
+    assert "(the maps do not lie that way)" in second
     with pytest.raises(BindingError, match="2 latents and 1 images"):
         InspectBindings.execute(model, conditioning, latent, pictures[:1])
     with pytest.raises(BindingError, match="Encode Bindings"):

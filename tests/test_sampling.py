@@ -21,7 +21,7 @@ from semantic_binding.binding.errors import BindingError
 from semantic_binding.binding.guidance.step import Step
 from semantic_binding.binding.guidance.terms import TERMS
 from semantic_binding.binding.host.autograd import weights
-from semantic_binding.binding.host.autograd.memory import Footprint
+from semantic_binding.binding.host.autograd.footprint import Footprint
 from semantic_binding.binding.host.text.conditioning import KEY
 from semantic_binding.lab import random_models
 from semantic_binding.nodes.rbind import RBindKSampler

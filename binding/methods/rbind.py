@@ -13,7 +13,6 @@ from ..errors import BindingError
 from ..guidance.objective import Objective
 from ..guidance.presets import Plan, Preset, Settings, make_plan
 from ..host.autograd.gradient import GradientPass
-from ..host.autograd.memory import Footprint
 from ..host.models import architecture_of
 from ..host.models.architecture import block_names
 from ..host.models.families import family_of
@@ -163,8 +162,7 @@ class RBindRequest(Request):
         bound = bound_in(run.conds("positive"))
         if bound is None or not _prompts(self.plan, bound, torch.device("cpu"))[0]:
             return 0
-        last = run.architecture.choose(self.layers)[-1]
-        return Footprint(run.patcher.model, run.architecture, last).needed(shape, frugal=True)
+        return run.gradient_memory(self.layers, shape)
 
     def start(self, run: Run) -> Sequence[Method]:
         def idle(why: object) -> Sequence[Method]:
