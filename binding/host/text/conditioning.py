@@ -1,6 +1,5 @@
 """Bindings inside a conditioning: storing them, and checking that they still hold."""
 
-import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -15,14 +14,13 @@ from ...spec.breaks import BREAK
 from ..types import Clip, Cond, Conditioning
 from .recognition import TOLERANCE, recognise
 from .targets import locate_targets
-from .tokens import CLIPS, LLAMA, T5_IDS, Encoded, locate_prompt, tokenize
+from .tokens import CLIPS, LLAMA, T5_IDS, Encoded, locate_prompt, tokenize, without_tags
 
 KEY = "semantic_bindings"
 NO_BINDINGS = (
     "The positive conditioning has no bindings. Make it with Extract Bindings and Encode "
     "Bindings, in place of CLIP Text Encode."
 )
-_TAG = re.compile(r"<[A-Za-z]{1,20}:[^<>]{0,300}>")
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,7 +126,7 @@ def encode(
 
 def _readings(clip: Clip, prompt: str) -> Iterator[Own]:
     """Other encoders may take out LoRA tags, and start a new chunk at BREAK."""
-    for text in dict.fromkeys([prompt, _TAG.sub(lambda tag: " " * len(tag[0]), prompt)]):
+    for text in dict.fromkeys([prompt, without_tags(prompt)]):
         yield (own := own_encoding(clip, text, False))
         if BREAK.search(text) and all(encoder.key in CLIPS for encoder in own.encoders):
             yield own_encoding(clip, text, True)

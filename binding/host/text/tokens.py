@@ -1,5 +1,6 @@
 """From a spec's character spans to positions in the conditioning."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from torch import Tensor
 from ...errors import BindingError
 from ...spec import Span
 from ...spec.breaks import BREAK
+from ...spec.words import MARKUP
 from ..types import Clip
 from .alignment import Pieces, Spelling, align, align_in_template, byte_text, sentencepiece_text
 
@@ -68,6 +70,11 @@ def tokenize(clip: Clip, prompt: str, is_chunked: bool = False) -> tuple[str, di
     each = [clip.tokenize(block, return_word_ids=True) for block in blocks]
     joined = {key: [chunk for found in each for chunk in found[key]] for key in tokens}
     return BREAK.sub(lambda match: " " * len(match[0]), prompt), joined
+
+
+def without_tags(prompt: str) -> str:
+    """With spaces in place of other packs' tags, such as <lora:name:1>."""
+    return re.sub(MARKUP, lambda m: " " * len(m[0]) if m[0][0] == "<" else m[0], prompt)
 
 
 def locate_prompt(clip: Clip, prompt: str, tokens: dict[str, Chunks], length: int) -> list[Encoded]:
