@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...errors import BindingError
 from ...spec import Span
-from ..types import Clip, Cond
+from ..types import Clip, Cond, Conditioning
 from .conditioning import Bindings, encode_tokens, find_encoding, own_encoding
 from .recognition import recognise
 from .tokens import CLIPS, Chunks, Encoded, Entry
@@ -17,7 +17,7 @@ from .tokens import CLIPS, Chunks, Encoded, Entry
 class Alone:
     """Phrases, each encoded as a prompt of its own."""
 
-    texts: list[tuple[Tensor, Cond]]
+    texts: Conditioning
     # Per phrase and encoder: the channels, the rows in its text, and their places in the prompt's.
     places: list[list[tuple[slice, slice, list[int]]]]
 
@@ -58,7 +58,7 @@ def encode_phrases(clip: Clip, bindings: Bindings, extra: Cond, phrases: list[Sp
     # Each phrase is one chunk, so all are encoded in one batch.
     chunks: dict[str, Chunks] = {key: [each[key][0] for each in tokens] for key in tokens[0]}
     texts = encode_tokens(clip, chunks)[number][0].chunk(len(phrases), 1)
-    return Alone([(text, {}) for text in texts], places)
+    return Alone([[text, {}] for text in texts], places)
 
 
 def _places(encoder: Encoded, phrase: Span) -> list[int]:
