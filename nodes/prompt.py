@@ -1,15 +1,13 @@
 """Bind Prompt: Extract, Edit and Encode in one node, with regions."""
 
-from comfy_api.latest import io, ui
+from comfy_api.latest import io
 
 from ..binding.extract import extract
 from ..binding.host.types import Clip, Conditioning
 from ..binding.methods.regions import NoRegions, bind
 from ..binding.spec import apply_edits
-from .reports import Audience, awaiting
+from .reports import Audience, prompt_ui
 from .sockets import CATEGORY, SpecType, prompt_input
-from .wording import facts_text
-from .wording.reading import reading_text
 
 
 class BindPrompt(io.ComfyNode):
@@ -66,8 +64,5 @@ class BindPrompt(io.ComfyNode):
     ) -> io.NodeOutput:
         spec = apply_edits(extract(text), edits)
         encoded, facts = bind(clip, spec, strength, conditioning, Audience())
-        shown = "\n".join(filter(None, [facts_text(facts), reading_text(spec)]))
         is_stock = any(isinstance(fact, NoRegions) for fact in facts)
-        return io.NodeOutput(
-            encoded, spec, ui=ui.PreviewText(shown) if is_stock else awaiting(shown)
-        )
+        return io.NodeOutput(encoded, spec, ui=prompt_ui(spec, edits, facts, awaits=not is_stock))

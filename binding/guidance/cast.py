@@ -3,13 +3,14 @@
 Shapes: S members, h x w positions. Coordinates are shares of the picture's sides.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from itertools import combinations, permutations
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from ..spec.model import Box, Direction, Place
 
@@ -21,6 +22,8 @@ _WAYS: dict[Place | None, Direction] = {
 }
 # How far the centre reaches from the middle: beside other subjects, and for a lone portrait.
 _CENTRE, _LONE_CENTRE = 0.22, 0.35
+STATED = 400.0  # the pull of any cue but the order, per side of the picture
+_SAME_PROPORTIONS = 0.03
 
 
 class Cue(IntEnum):
@@ -31,6 +34,7 @@ class Cue(IntEnum):
     RELATION = 2
     PLACE = 3
     BOX = 4
+    MASK = 5
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,18 @@ class Member:
     place: Place | None = None
     box: Box | None = None
     has_parts: bool = False
+    mask: Tensor | None = field(default=None, compare=False)  # (H, W), from 0 to 1
+
+
+NOBODY = Member("", (), ())
+
+
+class Look(NamedTuple):
+    """A word by which a member is found in a picture."""
+
+    member: int
+    positions: tuple[int, ...]
+    is_own: bool  # no other member has it
 
 
 class Link(NamedTuple):
@@ -53,13 +69,26 @@ class Link(NamedTuple):
 class Cast:
     members: tuple[Member, ...]
     links: tuple[Link, ...] = ()
+    looks: tuple[Look, ...] = ()
 
     def with_rest(self) -> "Cast":
-        """With a member for nobody, if places or boxes leave a part of the picture to no one."""
-        places = {member.place for member in self.members if not member.box}
+        """With a member for nobody, if the cues leave a part of the picture to no one."""
+        places = {m.place for m in self.members if not m.box and m.mask is None}
         if places and (len(places) > 1 or None in places):
             return self
-        return Cast((*self.members, Member("", (), ())), self.links)
+        return replace(self, members=(*self.members, NOBODY))
+
+    def in_picture(self, size: tuple[int, int]) -> "Cast":
+        """For a picture that exists. With other proportions than a mask's, it is a crop."""
+
+        def fits(mask: Tensor) -> bool:
+            return abs(mask.shape[0] * size[1] / (mask.shape[1] * size[0]) - 1) < _SAME_PROPORTIONS
+
+        members = [
+            m if m.mask is None or fits(m.mask) else replace(m, mask=None) for m in self.members
+        ]
+        has_rest = len(members) == 1 or all(member.mask is not None for member in members)
+        return replace(self, members=(*members, *[NOBODY] * has_rest))
 
     def are_twins(self, a: int, b: int) -> bool:
         """With one noun, two subjects have one map."""
@@ -85,6 +114,10 @@ class Prior:
     def _pair(self, a: int, b: int) -> tuple[Cue, Tensor]:
         cast = self._cast
         first, second = cast.members[a], cast.members[b]
+        if masks := [
+            (m, sign) for m, sign in ((first.mask, 1), (second.mask, -1)) if m is not None
+        ]:
+            return Cue.MASK, torch.stack([sign * self._within(m) for m, sign in masks]).mean(0)
         if first.box and second.box:
             return Cue.BOX, (self._inside(first.box) - self._inside(second.box)) / 2
         if box := first.box or second.box:
@@ -123,15 +156,15 @@ class Prior:
         low, high = low.where(low > 0, -1), high.where(high < 1, 2)
         return torch.minimum(self._at - low, high - self._at).amin(0)
 
+    def _within(self, mask: Tensor) -> Tensor:
+        """The distance at which a stated cue gives the mask's value as the share."""
+        coarse = F.adaptive_avg_pool2d(mask[None], self._at.shape[1:])[0]
+        return coarse.logit().clamp(-20, 20) / STATED
+
     def _anchors_along(self, axis: int) -> list[float]:
         """The middles of equal columns, or rows, in the order that the cues give."""
         members = self._cast.members
-        pinned = [
-            (member.box[1 - axis] + member.box[3 - axis]) / 100 - 1
-            if member.box
-            else _WAYS.get(member.place, (0, 0))[axis]
-            for member in members
-        ]
+        pinned = [_pinned(member, axis) for member in members]
         before = {
             (subject, other) if direction[axis] < 0 else (other, subject)
             for subject, other, direction in self._cast.links
@@ -146,3 +179,13 @@ class Prior:
         keys = [(pinned[i], depth[i], i * axis) for i in range(len(members))]
         ranks = sorted(set(keys))
         return [(ranks.index(key) + 0.5) / len(ranks) for key in keys]
+
+
+def _pinned(member: Member, axis: int) -> float:
+    """Where a member is said to stand along an axis, from -1 to 1."""
+    if member.mask is not None:
+        mass = member.mask.sum(1 - axis)
+        return float(mass @ torch.linspace(-1, 1, len(mass)) / mass.sum())
+    if member.box:
+        return (member.box[1 - axis] + member.box[3 - axis]) / 100 - 1
+    return _WAYS.get(member.place, (0, 0))[axis]

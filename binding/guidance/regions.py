@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .cast import Cast, Cue, Prior
+from .cast import STATED, Cast, Cue, Prior
 from .maps import Layout
 
 WINDOW = 0.6  # of the way from noise to picture; after that, who wears what is settled
@@ -24,8 +24,7 @@ _REACH, _REACH_DOWN = 0.12, 0.3
 _ELSEWHERE = 0.2  # what attention outside a subject's region counts for
 _SHARPNESS, _SURE = 8.0, 3.0  # a factor on the log ratio of two subjects' attention, and its cap
 _APART = (0.1, 0.3)  # between these distances, two maps go from telling nothing to being trusted
-# The pull of a cue, per side of the picture.
-_STATED, _ORDER = 400.0, 60.0
+_ORDER = 60.0  # the pull of the order of mention, per side of the picture
 # The weight of a subject's own encoding, and the most of it that replaces the full prompt. The
 # rest goes to its difference from the others', which says nothing of how many subjects there are.
 _OWN, _REPLACING = 0.6, 0.55
@@ -58,7 +57,7 @@ class Regions:
         height, width = (max(round(side * min(_SIDE / max(size), 1)), 1) for side in size)
         self.size, members = (height, width), cast.members
         prior = Prior(cast, self.size)
-        self.cues = prior.cues * has_prior
+        self.cues = prior.cues * (has_prior | (prior.cues == Cue.MASK))
         others = ~torch.eye(len(members), dtype=torch.bool)
         # Where only attention can tell two subjects apart, the layout is left to the model.
         self.is_free = (others & (self.cues == Cue.NONE)).any(1) & (self.cues <= Cue.ORDER).all(1)
@@ -66,11 +65,11 @@ class Regions:
         has_words = torch.tensor([bool(member.words) for member in members])
         has_parts = torch.tensor([member.has_parts for member in members])
         twins = [[cast.are_twins(a, b) for b in range(len(members))] for a in range(len(members))]
-        has_maps = has_noun[:, None] & has_noun & (self.cues != Cue.BOX)
+        has_maps = has_noun[:, None] & has_noun & (self.cues < Cue.BOX)
         is_ordered = self.cues == Cue.ORDER
         self._can_differ = (has_maps & ~torch.tensor(twins)).to(device)
         self._is_seeded = (has_maps & (self.cues != Cue.NONE)).to(device)
-        self._stated = (_STATED * (self.cues > Cue.ORDER)).to(device)
+        self._stated = (STATED * (self.cues > Cue.ORDER)).to(device)
         self._first = (_ORDER * is_ordered).to(device)
         # A face says little about how far a figure reaches, so figures keep to their columns.
         stays = has_parts[:, None] | has_parts | ~has_maps
@@ -131,14 +130,16 @@ class Regions:
         return F.logsigmoid(pull[..., None, None] * self._sides + evidence).sum(2).softmax(1)
 
 
-def noun_maps(q: Tensor, k: Tensor, mask: Tensor | None, layout: Layout, nouns: Tensor) -> Tensor:
+def noun_maps(
+    q: Tensor, k: Tensor, mask: Tensor | None, layout: Layout, nouns: Tensor, side: int = _READ_SIDE
+) -> Tensor:
     """The attention (B, S, h, w) to each member's noun (S, T), with a mean of 1 over positions.
 
     It is the output of one fused attention, on a coarse grid, whose values mark the nouns.
     """
-    stride = -(-max(layout.grid) // _READ_SIDE)
+    stride = -(-max(layout.grid) // side)
     at = torch.arange(layout.start, layout.image.stop, device=q.device).view(layout.grid)
-    down, right = ((side - 1) % stride // 2 for side in layout.grid)
+    down, right = ((n - 1) % stride // 2 for n in layout.grid)
     at = at[down::stride, right::stride]
     if mask is not None:
         mask = (mask if mask.shape[2] == 1 else mask[:, :, at.flatten()]).to(q.dtype)

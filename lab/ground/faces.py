@@ -41,13 +41,14 @@ def train(name: str, face: str) -> dict[str, Tensor]:
     recipe, seed = models.RECIPES[name], [*characters.FACES].index(face)
     torch.manual_seed(seed)
     patcher, clip, _ = models.load(name)
+    models.trainable(recipe, patcher.model, clip).requires_grad_(False)
     parts = {"lora_unet": patcher.model.diffusion_model}
     if not recipe.joint:
         parts["lora_te"] = models.text_encoder(clip)
         allow_gradients(parts["lora_te"])
     tensors = {}
     for prefix, part in parts.items():
-        for path, layer in part.requires_grad_(False).named_modules():
+        for path, layer in part.named_modules():
             if isinstance(layer, nn.Linear) and re.search(r"_blocks\.\d+\.[a-z]|\.layers\.", path):
                 down = torch.randn(RANK, layer.in_features) * layer.in_features**-0.5
                 up, key = torch.zeros(layer.out_features, RANK), path.replace(".", "_")

@@ -38,6 +38,7 @@ _CUES = {
     Cue.RELATION: "by its relation",
     Cue.PLACE: "at its place",
     Cue.BOX: "in its box",
+    Cue.MASK: "in its mask",
 }
 
 
