@@ -110,7 +110,7 @@ def test_nothing_to_do_is_clip_text_encode(family):
         ("a red cube BREAK a blue ball", 0.0, "strength is 0"),
     ]:
         out = BindPrompt.execute(clip, text, strength, "")
-        assert why in out.ui.as_dict()["text"][0]
+        assert why in out.ui["text"][0]
         assert "hooks" not in dict(out.args[0][0][1])
         arguments = inputs(family, steps=1, size=(8, 8), positive=plain(clip, text))
         assert torch.equal(stock(arguments | {"positive": out.args[0]}), stock(arguments))
