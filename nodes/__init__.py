@@ -10,6 +10,7 @@ from .prompt import BindPrompt
 from .rbind import ApplyRBind, RBindKSampler
 from .settings import RBindSettings
 from .structure import StructureDiffusion
+from .subjects import SubjectMasks, SubjectOptions
 
 
 class SemanticBinding(ComfyExtension):
@@ -21,6 +22,8 @@ class SemanticBinding(ComfyExtension):
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return [
             BindPrompt,
+            SubjectOptions,
+            SubjectMasks,
             ExtractBindings,
             LLMPrompt,
             FromLLM,

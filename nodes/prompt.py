@@ -4,10 +4,11 @@ from comfy_api.latest import io
 
 from ..binding.extract import extract
 from ..binding.host.types import Clip, Conditioning
-from ..binding.methods.regions import NoRegions, bind
+from ..binding.methods.regions import NoRegions
+from ..binding.methods.subjects import Option, bind_subjects
 from ..binding.spec import apply_edits
 from .reports import Audience, prompt_ui
-from .sockets import CATEGORY, SpecType, prompt_input
+from .sockets import CATEGORY, SpecType, SubjectsType, prompt_input
 
 
 class BindPrompt(io.ComfyNode):
@@ -45,6 +46,11 @@ class BindPrompt(io.ComfyNode):
                     optional=True,
                     tooltip="Only if another node must encode the text: its result.",
                 ),
+                SubjectsType.Input(
+                    "subjects",
+                    optional=True,
+                    tooltip="From Subject Options: a LoRA or a mask for each character.",
+                ),
             ],
             outputs=[
                 io.Conditioning.Output(tooltip="Use it as the sampler's positive."),
@@ -61,8 +67,9 @@ class BindPrompt(io.ComfyNode):
         strength: float = 1.0,
         edits: str = "",
         conditioning: Conditioning | None = None,
+        subjects: tuple[Option, ...] | None = None,
     ) -> io.NodeOutput:
         spec = apply_edits(extract(text), edits)
-        encoded, facts = bind(clip, spec, strength, conditioning, Audience())
+        encoded, facts = bind_subjects(clip, spec, strength, subjects or (), conditioning, Audience())
         is_stock = any(isinstance(fact, NoRegions) for fact in facts)
         return io.NodeOutput(encoded, spec, ui=prompt_ui(spec, edits, facts, awaits=not is_stock))

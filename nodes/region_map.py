@@ -10,7 +10,7 @@ from ..binding.methods.regions import Shared
 
 # One per subject. They stay apart for colour-blind eyes too (Okabe and Ito).
 COLOURS = ("#e69f00", "#56b4e9", "#009e73", "#f0e442", "#cc79a7", "#d55e00", "#0072b2", "#dddddd")
-_NOBODY = "#404040"
+NOBODY = "#404040"
 _SHOWN = 8
 
 
@@ -20,7 +20,7 @@ def legend(fact: Shared) -> list[tuple[str, str]]:
 
 def region_maps(fact: Shared) -> list[str]:
     """A small PNG, as a data address, for each of the batch's first pictures."""
-    colours = [*COLOURS][: len(fact.subjects)] + [_NOBODY] * fact.shares.shape[1]
+    colours = [*COLOURS][: len(fact.subjects)] + [NOBODY] * fact.shares.shape[1]
     palette = torch.tensor([ImageColor.getrgb(c) for c in colours[: fact.shares.shape[1]]])
     found = []
     for shares in fact.shares[:_SHOWN]:

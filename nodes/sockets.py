@@ -8,6 +8,7 @@ from ..binding.spec import Spec, to_text
 
 CATEGORY = "semantic binding"
 SpecType = io.Custom("SEMBIND_SPEC")
+SubjectsType = io.Custom("SEMBIND_SUBJECTS")
 SettingsType = io.Custom("SEMBIND_SETTINGS")
 
 

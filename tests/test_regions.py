@@ -351,7 +351,7 @@ def test_a_subjects_own_encoding_keeps_the_scene_and_the_weights():
     )
     ((_, prepared),) = extra[KEY][0].prepared.values()
     expected = plain(tiny_clip("SD15"), "(anime:1.2), a (red:1.3) cube, at dusk")[0][0]
-    torch.testing.assert_close(prepared.apart[0], expected)
+    torch.testing.assert_close(prepared.apart[0][0], expected)
 
 
 def test_more_subjects_than_the_limit_are_named():

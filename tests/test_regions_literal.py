@@ -52,7 +52,7 @@ def dense(family, model, conditioning, size, shares_seen, cfg):
         out = base = logits.softmax(-1) @ v
         if is_site and family in UNETS:
             layer, replacing, out = next(layers), 0.55 * (1 - 1 / cfg), base.clone()
-            for number, text in enumerate(prepared.apart):
+            for number, (text, _) in enumerate(prepared.apart):
                 keys, values = (split(to(text.to(dtype))) for to in (layer.to_k, layer.to_v))
                 own = (q @ keys.mT / q.shape[-1] ** 0.5).softmax(-1) @ values
                 lead = shares[:, number, None, :, None] - 0.5

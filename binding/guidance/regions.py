@@ -144,7 +144,7 @@ def noun_maps(
     if mask is not None:
         mask = (mask if mask.shape[2] == 1 else mask[:, :, at.flatten()]).to(q.dtype)
     marks = k.new_zeros(k.shape[2], max(k.shape[3], len(nouns)))
-    marks[: layout.tokens, : len(nouns)] = _MARK * nouns.T
+    marks[layout.text, : len(nouns)] = (_MARK * nouns.T).to(k.dtype)
     values = marks.expand(*k.shape[:2], -1, -1)
     out = F.scaled_dot_product_attention(q[:, :, at.flatten()], k, values, mask)
     maps = out[..., : len(nouns)].float().mean(1).mT.nan_to_num(0, 0, 0) + 1e-9

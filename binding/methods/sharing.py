@@ -14,13 +14,14 @@ from ..guidance.maps import Bias
 from ..guidance.regions import WINDOW, Regions, State, noun_maps, resized
 from ..host.attention.calls import ModelCall
 from ..host.attention.taps import Attention, Tap
+from ..host.models import contexts
 from ..host.models.architecture import Site
 from ..host.sampling.method import Method, Request
 from ..host.sampling.origin import Origin, origin_of
 from ..host.sampling.run import Run
 from ..host.swap import swapped
 from ..host.text.conditioning import Bindings, area_of
-from ..host.types import Cond
+from ..host.types import Cond, Conditioning
 
 _CLEAR = 0.3  # a member that leads by less than this everywhere has no region
 
@@ -63,7 +64,7 @@ class Prepared:
     """What the regions need of a prompt, kept in a conditioning."""
 
     cast: Cast
-    apart: list[Tensor]  # per subject (1, t, C): the prompt encoded without the other subjects
+    apart: Conditioning  # per subject: the prompt encoded without the other subjects
     paused: deque["_Paused"] = field(default_factory=lambda: deque(maxlen=16))
 
 
@@ -123,7 +124,7 @@ class Part:
         self.size = area_of(cond, run.noise)
         self.cast = cast.with_rest() if has_prior else cast.in_picture(self.size)
         self.regions = Regions(self.cast, self.size, has_prior, device)
-        self.apart = [text.to(device) for text in prepared.apart if run.architecture.is_cross]
+        self.apart = contexts(run.patcher, run.architecture, prepared.apart)
         # Per member, its noun and the words that are biased.
         members = self.cast.members
         marks = torch.zeros(2, len(members), 1 + max(max(m.words, default=0) for m in members))

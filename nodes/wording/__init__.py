@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 from ...binding.host.sampling.method import Fact, Overridden, Report, Request
-from . import inspection, rbind, regions, structure
+from . import inspection, rbind, regions, structure, subjects
 
-_METHODS = (regions, rbind, structure, inspection)
+_METHODS = (regions, subjects, rbind, structure, inspection)
 _TITLES = {kind: title for method in _METHODS for kind, title in method.TITLES.items()}
 
 

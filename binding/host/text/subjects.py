@@ -10,7 +10,7 @@ from ...spec import Span, Spec, Subject
 from ...spec.breaks import BREAK
 from ...spec.directions import direction_of
 from ...spec.words import word_keys
-from ..types import Clip
+from ..types import Clip, Conditioning
 from .tokens import Encoded
 
 _WEIGHTS = re.compile(r"(?<!\\)[()]|: ?[-+]?[\d.]+ ?(?=\))")
@@ -53,8 +53,8 @@ def locate_cast(encoders: list[Encoded], spec: Spec, subjects: Sequence[Subject]
     return Cast(tuple(map(member, subjects)), tuple(links))
 
 
-def encode_apart(clip: Clip, spec: Spec, subjects: Sequence[Subject]) -> list[Tensor]:
-    """Per subject (1, t, C): the prompt without the others. Scene words and weights stay."""
+def encode_apart(clip: Clip, spec: Spec, subjects: Sequence[Subject]) -> Conditioning:
+    """Per subject: the prompt without the others. Scene words and weights stay."""
     size = sum(parameter.numel() for parameter in clip.cond_stage_model.parameters())
     if len(subjects) < 2 or size > _SMALL_ENCODER:
         return []
@@ -67,7 +67,7 @@ def encode_apart(clip: Clip, spec: Spec, subjects: Sequence[Subject]) -> list[Te
             text = text[:start] + "".join(_WEIGHTS.findall(text, start, end)) + text[end:]
         return _GAPS.sub(", ", BREAK.sub(",", _EMPTIED.sub(_unmatched, text))).strip(", ")
 
-    return [clip.encode_from_tokens(clip.tokenize(without_others(own))) for own in subjects]
+    return [clip.encode_from_tokens_scheduled(clip.tokenize(without_others(own)))[0] for own in subjects]
 
 
 def _unmatched(emptied: re.Match[str]) -> str:

@@ -1,0 +1,1 @@
+"""LoRAs that count by position: their files, and adding them to a network's layers."""
