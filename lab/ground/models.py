@@ -152,7 +152,7 @@ def build_model(recipe: Recipe) -> Any:
         "out_channels": 3 * PATCH**2,
         "model_channels": 64,
         "channel_mult": [1, 1],
-        "num_res_blocks": 1,
+        "num_res_blocks": [1, 1],
         "transformer_depth": [1, 0],
         "transformer_depth_middle": 1,
         "transformer_depth_output": [1, 1, 0, 0],
