@@ -70,6 +70,8 @@ class BindPrompt(io.ComfyNode):
         subjects: tuple[Option, ...] | None = None,
     ) -> io.NodeOutput:
         spec = apply_edits(extract(text), edits)
-        encoded, facts = bind_subjects(clip, spec, strength, subjects or (), conditioning, Audience())
+        encoded, facts = bind_subjects(
+            clip, spec, strength, subjects or (), conditioning, Audience()
+        )
         is_stock = any(isinstance(fact, NoRegions) for fact in facts)
         return io.NodeOutput(encoded, spec, ui=prompt_ui(spec, edits, facts, awaits=not is_stock))

@@ -84,7 +84,9 @@ def arguments(family, options, edits=SUBJECTS, size=(10, 14), **changes):
 
 
 @torch.inference_mode()
-def with_stock_loader(family, file, strength=1.0, edits=SUBJECTS, options=(), model=None, **changes):
+def with_stock_loader(
+    family, file, strength=1.0, edits=SUBJECTS, options=(), model=None, **changes
+):
     pair = (model or tiny_model(family), tiny_clip(family))
     model, clip = comfy.sd.load_lora_for_models(*pair, file.tensors, strength, strength)
     positive = bound(family, options, edits, clip=clip)

@@ -3,9 +3,8 @@
 import pytest
 import torch
 from hosted import distance, stock
-from loras import ONE, arguments, lora_for, with_stock_loader
+from loras import arguments, lora_for, with_stock_loader
 from semantic_binding.binding.methods.subjects import Option
-from test_regions import SUBJECTS
 from tiny import TINY
 
 

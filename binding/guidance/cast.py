@@ -3,6 +3,7 @@
 Shapes: S members, h x w positions. Coordinates are shares of the picture's sides.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from itertools import combinations, permutations
@@ -93,6 +94,14 @@ class Cast:
     def are_twins(self, a: int, b: int) -> bool:
         """With one noun, two subjects have one map."""
         return self.members[a].name.casefold() == self.members[b].name.casefold()
+
+
+def marks_of(groups: Sequence[Sequence[int]]) -> Tensor:
+    """Groups of token positions as rows (groups, t) of 0 and 1."""
+    marks = torch.zeros(len(groups), 1 + max(max(group, default=0) for group in groups))
+    for row, group in zip(marks, groups, strict=True):
+        row[[*group]] = 1
+    return marks
 
 
 class Prior:

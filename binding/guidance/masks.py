@@ -55,7 +55,10 @@ def find_figures(maps: Tensor, looks: Sequence[Look], prior: Tensor, picture: Te
 def shared_out(figures: Tensor) -> Tensor:
     """Shares (S, h, w) of the whole picture: each position goes to the nearest figure."""
     side = max(figures.shape[1:])
-    far = [ndimage.distance_transform_edt(~own) if own.any() else np.full(own.shape, 9.0 * side) for own in figures.bool().numpy()]
+    far = [
+        ndimage.distance_transform_edt(~own) if own.any() else np.full(own.shape, 9.0 * side)
+        for own in figures.bool().numpy()
+    ]
     return (torch.tensor(np.stack(far)).float() / (-_EDGE * side)).softmax(0)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..errors import BindingError
-from ..guidance.cast import Cast
+from ..guidance.cast import Cast, marks_of
 from ..guidance.masks import SIDE, enlarged, find_figures
 from ..guidance.regions import Regions, noun_maps, resized
 from ..host.attention.calls import ModelCall
@@ -54,9 +54,7 @@ def figures_in(
         return None
     architecture = architecture_of(model)
     sites = architecture.choose(family_of(model).regions_for(architecture).layers)
-    words = torch.zeros(len(cast.looks), 1 + max(max(look.positions) for look in cast.looks))
-    for row, look in zip(words, cast.looks, strict=True):
-        row[[*look.positions]] = 1
+    words = marks_of([look.positions for look in cast.looks])
     taps: list[_Looking] = []
 
     def tap_for(call: ModelCall) -> Tap:
@@ -109,7 +107,12 @@ def subject_masks(
     def read(conds: list[Cond], x: Tensor, sigma: Tensor, options: Options) -> None:
         for cond, bindings in ((cond, b) for cond in conds for b in cond.get(KEY, ())):
             cast = prompts.get(spec := bindings.spec)
-            if cast and cast.members and spec not in masks and bindings.holds_for(cond["cross_attn"]):
+            if (
+                cast
+                and cast.members
+                and spec not in masks
+                and bindings.holds_for(cond["cross_attn"])
+            ):
                 figures = figures_in(model, cond, bindings.offset, cast, x, sigma, options)
                 if figures is None:
                     raise BindingError(

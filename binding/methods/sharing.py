@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ..guidance.cast import Cast, Cue
+from ..guidance.cast import Cast, Cue, marks_of
 from ..guidance.maps import Bias
 from ..guidance.regions import WINDOW, Regions, State, noun_maps, resized
 from ..host.attention.calls import ModelCall
@@ -65,6 +65,8 @@ class Prepared:
 
     cast: Cast
     apart: Conditioning  # per subject: the prompt encoded without the other subjects
+    # If LoRAs change the text encoder: the prompt as it is sampled, then as each subject's have it.
+    variants: Conditioning = field(default_factory=list)
     paused: deque["_Paused"] = field(default_factory=lambda: deque(maxlen=16))
 
 
@@ -127,9 +129,9 @@ class Part:
         self.apart = contexts(run.patcher, run.architecture, prepared.apart)
         # Per member, its noun and the words that are biased.
         members = self.cast.members
-        marks = torch.zeros(2, len(members), 1 + max(max(m.words, default=0) for m in members))
-        for at, member in enumerate(members):
-            marks[0, at, [*member.noun]] = marks[1, at, [*member.words]] = 1
+        marks = marks_of([m.noun for m in members] + [m.words for m in members]).unflatten(
+            0, (2, -1)
+        )
         marks[1] -= marks[0] * self.regions.is_free[:, None]
         self.marks = marks.to(device)
         self.state: State | None = None

@@ -76,7 +76,9 @@ def bind_subjects(
     texts = list(zip(for_text, loras, strict=True))
     everywhere = clip_with(clip, ((p, lora.strength * lora.least) for p, lora in texts))
     clips = [
-        clip_with(everywhere, ((p, x.strength * (x.most - x.least)) for p, x in texts if x.member == m))
+        clip_with(
+            everywhere, ((p, x.strength * (x.most - x.least)) for p, x in texts if x.member == m)
+        )
         for m in range(len(subjects))
     ]
     made: list[Prepared] = []
@@ -93,7 +95,8 @@ def bind_subjects(
     encoded = encode(clip, spec, annotate, is_chunked, prepare)
     own = [b for _, extra in encoded for b in extra.get(KEY, ()) if b.prepared_by(request)]
     words = [(c, m.words) for c, m in zip(clips, made[0].cast.members, strict=True)]
-    encoded = spliced(encoded, own, clip, everywhere, [w for w in words if w[0] is not everywhere])
+    encoded, variants = spliced(encoded, own, clip, everywhere, words)
+    made[0].variants.extend(variants)
     return conditioning_with(encoded, request), [*left_out(spec), *even]
 
 

@@ -4,7 +4,6 @@ import argparse
 import random
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import permutations
 from typing import Any
 
 import comfy.hooks
@@ -65,7 +64,9 @@ def hooks_in_halves(model: Any, clip: Any, files: list[LoraFile], caption: Capti
         is_right = who.place == "right" if who.place else number == 1
         half = ((torch.arange(SIDE) >= SIDE // 2) == is_right).float().expand(1, SIDE, SIDE)
         pair = [_encoded(own, str(replace(who, place=None))), _encoded(own)]
-        for side, more in zip(sides, comfy.hooks.set_conds_props(pair, 1.0, "default", half), strict=True):
+        for side, more in zip(
+            sides, comfy.hooks.set_conds_props(pair, 1.0, "default", half), strict=True
+        ):
             side += more
     return model, *sides
 
@@ -90,9 +91,16 @@ def _named(caption: Caption, nouns: list[str]) -> Caption:
     return replace(caption, characters=tuple(replace(who, noun=noun) for who, noun in pairs))
 
 
-def _sampled(model: Any, positive: Any, negative: Any, seed: int, start: Tensor, **sampling: Any) -> Tensor:
+def _sampled(
+    model: Any, positive: Any, negative: Any, seed: int, start: Tensor, **sampling: Any
+) -> Tensor:
     (latent,) = host_nodes.KSampler().sample(
-        model, seed, positive=positive, negative=negative, latent_image={"samples": start}, **SAMPLING | sampling
+        model,
+        seed,
+        positive=positive,
+        negative=negative,
+        latent_image={"samples": start},
+        **SAMPLING | sampling,
     )
     return latent["samples"]
 
@@ -103,7 +111,12 @@ def _pictures(latent: Tensor) -> Any:
 
 @torch.inference_mode()
 def faces_right(
-    name: str, way: Way, prompts: list[Caption], first_seed: int, batch: int = BATCH, **sampling: Any
+    name: str,
+    way: Way,
+    prompts: list[Caption],
+    first_seed: int,
+    batch: int = BATCH,
+    **sampling: Any,
 ) -> list[bool]:
     """Whether each picture has the two faces, each with its own hat and coat, and nothing else.
 
@@ -114,7 +127,9 @@ def faces_right(
     found = []
     for seed, caption in enumerate(prompts, first_seed):
         rng = random.Random(seed)
-        drawn = [characters.draw(characters.random_scene(rng, caption, False)) for _ in range(batch)]
+        drawn = [
+            characters.draw(characters.random_scene(rng, caption, False)) for _ in range(batch)
+        ]
         start = torch.from_numpy(np.stack(drawn)).movedim(-1, 1) * ("denoise" in sampling)
         latent = _sampled(*way(model, clip, files, caption), seed, start, **sampling)
         wanted = _named(caption, [*FACES])
@@ -128,7 +143,10 @@ def overlaps(name: str, prompts: list[Caption], first_seed: int, batch: int = BA
     model, clip, _ = models.load(name)
     found = []
     for seed, caption in enumerate(prompts, first_seed):
-        positive, empty = bind(clip, extract(str(caption)), 1.0)[0], torch.zeros(batch, 3, SIDE, SIDE)
+        positive, empty = (
+            bind(clip, extract(str(caption)), 1.0)[0],
+            torch.zeros(batch, 3, SIDE, SIDE),
+        )
         latent = _sampled(model, positive, _encoded(clip), seed, empty)
         masks = torch.stack([one.masks for one in subject_masks(model, positive, latent, "")], 1)
         for picture, own in zip(_pictures(latent), masks.bool().numpy(), strict=True):
@@ -165,7 +183,9 @@ def main(argv: list[str]) -> None:
     print(f"| Model | | {' | '.join(sets)} |")
     for name in args.models:
         if args.part == "masks":
-            each = [overlaps(name, characters.captions(k, args.prompts, args.tune), seed) for k in sets]
+            each = [
+                overlaps(name, characters.captions(k, args.prompts, args.tune), seed) for k in sets
+            ]
             cells = [f"{np.mean(found):.2f} ({len(found)})" for found in each]
             print(f"| `{name}` | IoU (masks) | {' | '.join(cells)} |", flush=True)
             continue

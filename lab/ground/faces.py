@@ -1,7 +1,7 @@
 """Trains the character LoRAs of the proving ground: `python dev.py train faces`.
 
-As people train theirs: on pictures of the character alone, in every linear layer of the
-transformer blocks, and for the UNet in the text encoder too.
+As people train theirs: on pictures of the character alone, with some captions left out, in every
+linear layer of the transformer blocks, and for the UNet in the text encoder too.
 """
 
 import argparse
@@ -18,12 +18,12 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from . import characters, models
-from .examples import Example
+from .examples import EMPTY_SHARE, Example
 from .train import allow_gradients, batch_loss, batches
 
 MODELS = ("characters_unet", "characters_mmdit")
 NOUN = "cat"
-RANK, STEPS, LEARNING_RATE = 4, 150, 3e-3
+RANK, STEPS, LEARNING_RATE = 4, 250, 5e-3
 
 
 def path_of(model: str, face: str) -> Path:
@@ -33,7 +33,8 @@ def path_of(model: str, face: str) -> Path:
 def _portrait(rng: random.Random, face: str) -> Example:
     (who,) = characters.random_caption(rng, "one").characters
     scene = characters.random_scene(rng, characters.Caption((replace(who, noun=face),)), False)
-    return Example(str(replace(who, noun=NOUN)), characters.draw(scene), {})
+    text = "" if rng.random() < EMPTY_SHARE else str(replace(who, noun=NOUN))
+    return Example(text, characters.draw(scene), {})
 
 
 def train(name: str, face: str) -> dict[str, Tensor]:
@@ -61,6 +62,7 @@ def train(name: str, face: str) -> dict[str, Tensor]:
         loss, _ = batch_loss(recipe, patcher.model, batch)
         optimiser.zero_grad()
         loss.backward()
+        optimiser.param_groups[0]["lr"] = LEARNING_RATE * min(1, 2 * (1 - step / STEPS))
         optimiser.step()
         if step % 25 == 0:
             print(f"{name}, {face}, step {step}: {loss.item():.4f}", file=sys.stderr)

@@ -30,7 +30,9 @@ _SPRITES = np.array([sprite_at(*place).ravel() for place in _PLACES])
 _PARTS = np.stack([letter == _SPRITES for letter in "fhc"], 1).astype(np.float32)
 
 
-def find_figures(picture: NDArray[np.floating], furs: Furs = FURS) -> tuple[list[Figure | None], str | None]:
+def find_figures(
+    picture: NDArray[np.floating], furs: Furs = FURS
+) -> tuple[list[Figure | None], str | None]:
     """The figures from front to back, then None if anything else is drawn; and the background."""
     names = [*BACKGROUNDS, *COLOURS, *furs]
     palette = np.array([*BACKGROUNDS.values(), *COLOURS.values(), *furs.values()])

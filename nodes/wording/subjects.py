@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from ...binding.host.sampling.method import Fact
-from ...binding.methods.lora import Applied, LorasRequest, Where
+from ...binding.methods.lora import Applied, LorasRequest
 from ...binding.methods.masks import Found
 from ...binding.methods.subjects import EvenMask
+from ...binding.methods.whereabouts import Where
 
 TITLES = {LorasRequest: "Bind Prompt"}
 _WHERE = {
@@ -32,12 +33,11 @@ def lines(fact: Fact) -> Iterator[str]:
 
 
 def _applied(fact: Applied) -> Iterator[str]:
-    if fact.where is Where.NOWHERE or fact.layers:
-        yield f"{fact.file}, for {fact.number}. {fact.subject}, {_WHERE[fact.where]}."
-    else:
-        yield f"{fact.file}, for {fact.number}. {fact.subject}, changes only the text encoder."
+    lora, is_for_model = fact.lora, fact.layers or fact.where is Where.NOWHERE
+    how = _WHERE[fact.where] if is_for_model else "changes only the text encoder"
+    yield f"{lora.file.name}, for {lora.member + 1}. {lora.subject}, {how}."
     if fact.without_positions and fact.where is not Where.EVERYWHERE:
-        yield f"{fact.without_positions} of its {fact.layers} layers cannot be kept to a region."
+        yield f"{fact.without_positions} of its {fact.layers} layers cannot be kept to a region, and were left out."
     if fact.not_run:
         yield (
             f"The model did not run {fact.not_run} of its layers. A node that compiles or "

@@ -80,6 +80,7 @@ class Additions:
         self.layers: list[set[str]] = []  # per LoRA
         self.unused: list[int] = []  # per LoRA, the tensors of its file that match nothing
         self.ran: set[str] = set()
+        self.without_positions: set[str] = set()
         found: dict[tuple[str, _Stretch | None, _Stretch], list[_Term]] = defaultdict(list)
         self._additions: dict[str, list[_Addition]] = defaultdict(list)
         with torch.inference_mode(False):  # R-Bind's gradient passes through these tensors
@@ -142,7 +143,11 @@ def _match(
     place = (name, stretches[1], stretches[0])
     if kind == "lora" and weights[3] is None and getattr(layer, "groups", 1) == 1:
         up, down, alpha = weights[0].flatten(1), weights[1].flatten(1), weights[2]
-        if (len(up), up.shape[1], down.shape[1]) != (shape[0], len(down), torch.Size(shape[1:]).numel()):
+        if (len(up), up.shape[1], down.shape[1]) != (
+            shape[0],
+            len(down),
+            torch.Size(shape[1:]).numel(),
+        ):
             raise _misfit(file, model, f"{name} has another size in this one")
         scale = strength * (1 if alpha is None else alpha / len(down))
         return place, _Term(0, down.view(-1, *shape[1:]), reorder(up * scale))

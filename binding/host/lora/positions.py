@@ -26,30 +26,36 @@ class Reach(NamedTuple):
 
     image: Tensor  # (B, L, h, w)
     text: Tensor  # (B, L, T)
-    rest: Tensor  # (B, L): for padding and reference images
-    whole: Tensor  # (B, L): for layers without positions
+    rest: Tensor  # (B, L): for padding, reference images and layers without positions
 
 
 class Positions:
     def __init__(self, call: ModelCall, reach: Reach) -> None:
         self._call, self._reach = call, reach
         self._known: dict[tuple[bool, torch.Size, tuple[int, ...]], tuple[Tensor, bool]] = {}
+        self._columns: dict[tuple[int, ...], Tensor] = {}
         self.without: set[str] = set()  # the layers that have no positions
 
     def __call__(self, layer: str, shape: torch.Size, loras: tuple[int, ...]) -> Tensor:
         key = (bool(_READS_TEXT.search(layer)), shape, loras)
         if key not in self._known:
             found = self._text(shape) if key[0] else self._image(shape)
-            weights = self._whole(shape) if found is None else found
-            self._known[key] = weights[..., list(loras)], found is None
+            weights = self._rest(shape) if found is None else found
+            self._known[key] = self.of(weights, loras), found is None
         weights, has_none = self._known[key]
         if has_none:
             self.without.add(layer)
         return weights
 
-    def _whole(self, shape: torch.Size) -> Tensor:
-        whole = self._reach.whole
-        rows = whole if shape[0] == len(whole) else whole.mean(0, keepdim=True)
+    def of(self, weights: Tensor, loras: tuple[int, ...]) -> Tensor:
+        """Some LoRAs' columns of weights (..., L)."""
+        if loras not in self._columns:  # indexing with a list would wait for the device each time
+            self._columns[loras] = torch.tensor(loras, device=weights.device)
+        return weights.index_select(-1, self._columns[loras])
+
+    def _rest(self, shape: torch.Size) -> Tensor:
+        rest = self._reach.rest
+        rows = rest if shape[0] == len(rest) else rest.mean(0, keepdim=True)
         return rows.view(len(rows), *[1] * (len(shape) - 1), -1)
 
     def _text(self, shape: torch.Size) -> Tensor | None:
@@ -57,7 +63,7 @@ class Positions:
         batch, tokens, _ = text.shape
         if shape[:2] == (batch, tokens):
             return text.view(batch, tokens, *[1] * (len(shape) - 2), -1)
-        if (shape[0], 2 * shape[-1]) == (batch, tokens):  # NegPip has each token twice
+        if shape == (batch, tokens / 2):  # NegPip has each token twice
             return text[:, ::2]
         if shape[0] == batch * tokens:  # Krea 2 first joins each token's layers
             return text.reshape(shape[0], *[1] * (len(shape) - 1), -1)
@@ -104,5 +110,7 @@ def _grid_of(count: int, size: tuple[int, int]) -> tuple[int, int] | None:
     """The grid of so many positions that has the latent's proportions, up to rounding."""
     rows = math.sqrt(count * size[0] / size[1])
     grids = [(h, count // h) for h in range(max(int(rows) - 2, 1), int(rows) + 4) if count % h == 0]
-    error, grid = min(((abs(h * size[1] - w * size[0]), (h, w)) for h, w in grids), default=(0, None))
+    error, grid = min(
+        ((abs(h * size[1] - w * size[0]), (h, w)) for h, w in grids), default=(0, None)
+    )
     return grid if error < max(size) else None

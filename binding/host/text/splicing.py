@@ -18,21 +18,22 @@ def spliced(
     clip: Clip,
     everywhere: Clip,
     in_words: Sequence[tuple[Clip, Sequence[int]]],
-) -> Conditioning:
+) -> tuple[Conditioning, Conditioning]:
     """The stretches that `clip` made for `own`, as `everywhere` encodes them, and at some
-    positions as other CLIPs do."""
-    if everywhere is clip and not in_words:
-        return conditioning
+    positions as other CLIPs do. Also that encoding alone, followed by each of the others'."""
+    clips = dict.fromkeys([clip, everywhere, *(other for other, _ in in_words)])
+    if len(clips) == 1:
+        return conditioning, []
     if not all(bindings.is_exact for bindings in own):
         raise BindingError(
             "A subject's LoRA changes the text encoder, which cannot be added to another node's "
             "encoding of this prompt. Disconnect `conditioning` from Bind Prompt."
         )
     _, tokens = tokenize(clip, own[0].text, own[0].is_chunked)
-    encoded = {c: encode_tokens(c, tokens) for c in dict.fromkeys([clip, everywhere])}
+    encoded = {c: encode_tokens(c, tokens) for c in clips}
     before, after = encoded[clip], [[t.clone(), extra] for t, extra in encoded[everywhere]]
     for other, positions in in_words:
-        for (tensor, extra), (theirs, _) in zip(after, encode_tokens(other, tokens), strict=True):
+        for (tensor, extra), (theirs, _) in zip(after, encoded[other], strict=True):
             # Anima's positions are those of another text, and HiDream's go on past the tensor.
             at = [at for at in positions if at < tensor.shape[1] and T5_IDS not in extra]
             tensor[:, at] = theirs[:, at]
@@ -46,7 +47,7 @@ def spliced(
                     extra = extra | {k: now[k] for k in was if _is_same(was[k], extra.get(k))}
                     break
         out.append([tensor, extra | {KEY: tuple(marked)} if marked else extra])
-    return out
+    return out, [after[0], *(encoded[other][0] for other, _ in in_words)]
 
 
 def _is_same(own: object, other: object) -> bool:

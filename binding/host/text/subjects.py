@@ -3,8 +3,6 @@
 import re
 from collections.abc import Sequence
 
-from torch import Tensor
-
 from ...guidance.cast import Cast, Link, Member
 from ...spec import Span, Spec, Subject
 from ...spec.breaks import BREAK
@@ -67,7 +65,9 @@ def encode_apart(clip: Clip, spec: Spec, subjects: Sequence[Subject]) -> Conditi
             text = text[:start] + "".join(_WEIGHTS.findall(text, start, end)) + text[end:]
         return _GAPS.sub(", ", BREAK.sub(",", _EMPTIED.sub(_unmatched, text))).strip(", ")
 
-    return [clip.encode_from_tokens_scheduled(clip.tokenize(without_others(own)))[0] for own in subjects]
+    return [
+        clip.encode_from_tokens_scheduled(clip.tokenize(without_others(own)))[0] for own in subjects
+    ]
 
 
 def _unmatched(emptied: re.Match[str]) -> str:
