@@ -17,7 +17,7 @@ from ..binding.spec.locating import Locator
 from ..binding.spec.model import Box, Place
 from ..binding.spec.view import to_view
 from .places import starting_boxes
-from .region_map import _COLOURS as COLOURS
+from .region_map import COLOURS
 
 PATH = "/semantic_binding/edit"
 _MAX_BYTES = 4_000_000

@@ -105,7 +105,7 @@ def subject_masks(
     size, masks = picture_size(model, latent), {}
 
     def read(conds: list[Cond], x: Tensor, sigma: Tensor, options: Options) -> None:
-        for cond, bindings in ((cond, b) for cond in conds for b in cond.get(KEY, ())):
+        for cond, bindings in ((c, b) for c in conds for b in c.get(KEY, ())):
             cast = prompts.get(spec := bindings.spec)
             if (
                 cast

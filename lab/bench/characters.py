@@ -120,7 +120,7 @@ def faces_right(
 ) -> list[bool]:
     """Whether each picture has the two faces, each with its own hat and coat, and nothing else.
 
-    With a `denoise`, the run starts from the two figures at random places, with the noun's old face.
+    With a `denoise`, the run starts from the figures at random places, with the old face.
     """
     model, clip, _ = models.load(name)
     files = [LoraFile(face, load_file(faces.path_of(name, face))) for face in FACES]

@@ -37,7 +37,8 @@ def _applied(fact: Applied) -> Iterator[str]:
     how = _WHERE[fact.where] if is_for_model else "changes only the text encoder"
     yield f"{lora.file.name}, for {lora.member + 1}. {lora.subject}, {how}."
     if fact.without_positions and fact.where is not Where.EVERYWHERE:
-        yield f"{fact.without_positions} of its {fact.layers} layers cannot be kept to a region, and were left out."
+        count = f"{fact.without_positions} of its {fact.layers} layers"
+        yield f"{count} cannot be kept to a region, and were left out."
     if fact.not_run:
         yield (
             f"The model did not run {fact.not_run} of its layers. A node that compiles or "

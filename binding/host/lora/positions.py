@@ -95,11 +95,7 @@ class Positions:
         if call.architecture.is_cross:
             return None
         layout = call.architecture.layout(call.inputs, call.options)
-        length, cells = layout.lengths[1], math.prod(layout.grid)
-        if layout.is_open:
-            patch = -(-call.inputs.size[0] // layout.grid[0])
-            sizes = (latent.shape[-2:] for latent in call.c["ref_latents"])
-            length += sum(math.prod(-(-side // patch) for side in size) for size in sizes)
+        length, cells = layout.lengths[1] + layout.references, math.prod(layout.grid)
         image = slice(length - cells, length) if layout.is_causal else layout.image
         joint = reach.rest[:, None].repeat(1, length, 1)
         joint[:, layout.text], joint[:, image] = reach.text.mT, self._on(layout.grid).flatten(1, 2)

@@ -71,8 +71,8 @@ def predict(
         call = own_call(call, slice(None))
         arguments = (call["input"], call["timestep"], call["c"], family_of(model).pads_left)
         own = ModelCall(architecture, *arguments, is_aside=True)
-        with tapped(own, [tap_for(own)]):
-            found.append(forward(call))
+        with forward.snapshot(), tapped(own, [tap_for(own)]):
+            found.append(forward.run(call))
         return found[0]
 
     always = {key: value for key, value in cond.items() if not key.startswith("timestep_")}
