@@ -147,6 +147,7 @@ def test_the_window_counts_steps(window, steps, count):
 
 
 @given(st.lists(st.floats(0, 1), max_size=50), st.sampled_from(["fast", "balanced"]))
-def test_a_preset_makes_the_same_number_of_updates_on_any_schedule(levels, name):
+def test_a_preset_makes_no_more_updates_than_it_has_marks(levels, name):
     plan = make_plan(PRESETS[name], 1, Settings(), 1, None)
-    assert sum(plan.at_marks([0, *sorted(levels), 1]).values()) == len(PRESETS[name].marks)
+    assert 1 <= sum(plan.at_marks([0, *sorted(levels), 1]).values()) <= len(PRESETS[name].marks)
+    assert len(plan.at_marks([step / 50 for step in range(51)])) == len(PRESETS[name].marks)

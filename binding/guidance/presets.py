@@ -1,8 +1,8 @@
 """Presets, the user's overrides, and the plan that they make with a model's defaults."""
 
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
 import torch
 
@@ -19,7 +19,8 @@ class Preset:
 
     terms: tuple[type[Term], ...] = PAPER_TERMS
     step: Step | None = None
-    marks: tuple[float, ...] | None = None  # an update at each, on the way from noise to picture
+    # Shares of the way from noise to picture. A step that passes any of them gets one update.
+    marks: tuple[float, ...] | None = None
     updates: int = 2  # in each step of a window
     candidates: int = 1  # start noises to score
     max_entities: int | None = None
@@ -75,13 +76,9 @@ class Plan:
 
     def at_marks(self, progress: list[float]) -> dict[int, int]:
         """The same, given how far the picture has come at each step's start, and at the end."""
-        steps = Counter(
-            step
-            for mark in self.preset.marks or ()
-            for step in range(len(progress) - 1)
-            if progress[step] <= mark < progress[step + 1]
-        )
-        return {step: self.settings.updates or count for step, count in steps.items()}
+        spans, marks = enumerate(pairwise(progress)), self.preset.marks or ()
+        guided = (step for step, (start, end) in spans if any(start <= m < end for m in marks))
+        return dict.fromkeys(guided, self.settings.updates or 1)
 
     def objective(self, targets: Targets, device: torch.device) -> Objective:
         return Objective(targets, self.preset.terms, self.settings.weights, device)
