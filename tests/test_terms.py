@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from semantic_binding.binding.extract import extract
 from semantic_binding.binding.guidance.layouts import misfit
@@ -113,6 +113,8 @@ def test_subjects_that_touch_are_drawn_together_and_never_apart():
         "a woman with long red hair in a blue dress, in a green forest",
         "a misty green forest under a blue sky",
         "a cat wearing a red hat and a cat wearing a blue hat",
+        "a police woman in a blue coat and a woman in a red coat",
+        "two women, one in a red dress and the other in a blue suit",
         "twenty red apples",
     ],
 )
@@ -123,10 +125,25 @@ def test_scene_words_single_subjects_and_twins_are_left_alone(prompt):
 def test_what_is_aimed_at():
     assert aims("three red apples") == {"count": ["3 apples"]}
     assert "direction" not in aims("a cat left of a dog", "[place] cat: right")
+    assert "relation" not in aims("a man riding next to a woman")
     assert aims("cats and a dog")["focus"] == ["one dog"]
     assert "forest" not in str(aims(f"{COUPLE}, in a green forest"))
     by_hand = aims("ein roter Würfel neben einer blauen Kugel", "Würfel: roter\nKugel: blauen")
     assert {"Würfel: roter", "Kugel: blauen"} <= {*by_hand["attribute"]}
+
+
+_WORDS = "a two red blue cat dogs woman hat hair wearing riding left of on and , BREAK".split()
+
+
+@given(st.lists(st.sampled_from(_WORDS), min_size=1, max_size=16), st.integers(1, 20))
+@settings(max_examples=40)
+def test_any_prompt_and_grid_give_a_finite_loss_and_gradient(words, side):
+    loss, _ = objective(f"a horse and a ball, {' '.join(words)}", "horse\nball")
+    assume(loss.terms)
+    attention = torch.rand(2, side, 3, 77, generator=torch.manual_seed(side)) ** 40
+    total, parts = loss(attention.requires_grad_())
+    assert (parts >= 0).all()
+    assert torch.autograd.grad(total.sum(), attention)[0].isfinite().all()
 
 
 @given(st.integers(1, 4), st.permutations([(y, x) for y in (0.25, 0.75) for x in (LEFT, RIGHT)]))

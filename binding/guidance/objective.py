@@ -25,6 +25,9 @@ class Problem:
     def name(self, entity: int) -> str:
         return spell(self.targets.entities[entity])
 
+    def triple(self, first: int, words: Words, second: int) -> str:
+        return f"{self.name(first)} > {spell(words)} > {self.name(second)}"
+
     def tensor(self, values: Any) -> Tensor:
         return torch.tensor(values, device=self.device)
 

@@ -35,8 +35,8 @@ class Relation(Term):
     name = "relation"
 
     def __init__(self, problem: Problem) -> None:
-        name, relations = problem.name, problem.targets.relations
-        self.aims = [f"{name(s)} > {spell(words)} > {name(o)}" for s, words, o, _ in relations]
+        relations = problem.targets.relations
+        self.aims = [problem.triple(s, words, o) for s, words, o, _ in relations]
         if self.aims:
             e1, r, e2, _ = zip(*relations, strict=True)
             self._ends = (problem.tensor(e1), problem.whole(r), problem.tensor(e2))

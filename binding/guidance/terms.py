@@ -12,6 +12,7 @@ from torch import Tensor
 
 from . import layouts, losses
 from .objective import Maps, Problem, Term
+from .targets import Relation as Triple
 from .targets import Targets, Words, folded, spell
 
 # Where the terms hold.
@@ -21,7 +22,9 @@ _INSIDE = 0.7  # the share of a part's attention that is its owner's
 _TOUCHING = 0.2  # the sideways distance of two subjects, as a share of the width
 _SCALE = 10.0  # of the terms that are shares, to match those that are KL distances
 _WAYS = {(0, -1): "to the left", (0, 1): "to the right", (-1, 0): "above", (1, 0): "below"}
-_CONTACT = re.compile(r"\b(?:rid(?:e|ing)|hug|embrac|kiss|cuddl|carr[yi]|cradl|wrestl|piggyback)")
+_CONTACT = re.compile(
+    r"\b(?:rid(?:e|ing)|hug(?!e)|embrac|kiss|cuddl|carr[yi]|cradl|wrestl|piggyback)\w*(?: on)?$"
+)
 
 
 def _subjects(targets: Targets) -> list[int]:
@@ -29,14 +32,22 @@ def _subjects(targets: Targets) -> list[int]:
 
 
 def _unique(targets: Targets) -> list[int]:
-    """The subjects that attention can find. Two with one noun have one map."""
-    names = {e: folded(targets.entities[e]) for e in _subjects(targets)}
-    return [e for e, name in names.items() if [*names.values()].count(name) == 1]
+    """The subjects that attention can find. A noun that is used for another looks at both."""
+    return [
+        subject
+        for subject in _subjects(targets)
+        if {*map(targets.owners.get, _users(targets, targets.entities[subject]))} == {subject}
+    ]
 
 
 def _guided(targets: Targets) -> list[int]:
     """A single subject has nobody to be mixed up with."""
     return _unique(targets) if len(_subjects(targets)) > 1 else []
+
+
+def _between_subjects(targets: Targets) -> list[Triple]:
+    guided = _guided(targets)
+    return [r for r in targets.relations if r.subject in guided and r.object in guided]
 
 
 def _users(targets: Targets, words: Words) -> set[int]:
@@ -107,18 +118,12 @@ class Relation(Term):
     purpose = "Keeps subjects together that hug, ride or carry each other."
 
     def __init__(self, problem: Problem) -> None:
-        guided, name = _guided(problem.targets), problem.name
         touching = [
             (s, words, o)
-            for s, words, o, direction in problem.targets.relations
-            if s in guided
-            and o in guided
-            and _CONTACT.search(spell(words).lower())
-            and not direction
+            for s, words, o, way in _between_subjects(problem.targets)
+            if not way and _CONTACT.search(spell(words).lower())
         ]
-        self.aims = [
-            f"{name(s)} > {spell(words)} > {name(o)} (together)" for s, words, o in touching
-        ]
+        self.aims = [f"{problem.triple(*relation)} (together)" for relation in touching]
         self._ends = problem.tensor([(s, o) for s, _, o in touching])
 
     def __call__(self, maps: Maps) -> Tensor:
@@ -131,17 +136,15 @@ class Direction(Term):
     purpose = "Makes left, right, above and below hold between two subjects."
 
     def __init__(self, problem: Problem) -> None:
-        guided, name = _guided(problem.targets), problem.name
-        placed = [
+        fixed = problem.targets.placed
+        directed = [
             (s, words, o, way)
-            for s, words, o, way in problem.targets.relations
-            if way and s in guided and o in guided and not {s, o} & problem.targets.placed
+            for s, words, o, way in _between_subjects(problem.targets)
+            if way and not {s, o} & fixed
         ]
-        self.aims = [
-            f"{name(s)} > {spell(r)} > {name(o)} ({_WAYS[way]})" for s, r, o, way in placed
-        ]
-        if placed:
-            e1, _, e2, ways = zip(*placed, strict=True)
+        self.aims = [f"{problem.triple(s, r, o)} ({_WAYS[way]})" for s, r, o, way in directed]
+        if directed:
+            e1, _, e2, ways = zip(*directed, strict=True)
             self._ways = (problem.tensor(e1), problem.tensor(e2), problem.tensor(ways))
 
     def __call__(self, maps: Maps) -> Tensor:
@@ -153,16 +156,12 @@ class Part(Term):
     purpose = "Draws hair, clothes and other parts, with their colours, to their owner."
 
     def __init__(self, problem: Problem) -> None:
-        targets, subjects, guided = (
-            problem.targets,
-            _subjects(problem.targets),
-            _guided(problem.targets),
-        )
+        targets = problem.targets
+        subjects, guided = _subjects(targets), _guided(targets)
         parts = {e: o for e, o in sorted(targets.owners.items()) if e != o and o in guided}
         self.aims = [f"{problem.name(e)} on {problem.name(owner)}" for e, owner in parts.items()]
-        named = [
-            (e, w) for e, w in (*enumerate(targets.entities), *targets.attributes) if e in parts
-        ]
+        phrases = (*enumerate(targets.entities), *targets.attributes)
+        named = [(entity, words) for entity, words in phrases if entity in parts]
 
         def may_wear(entity: int, words: Words) -> list[bool]:
             """Subjects that touch, or lie one above the other, share their columns."""
@@ -174,10 +173,8 @@ class Part(Term):
 
         if parts:
             self._allowed = problem.tensor([may_wear(*pair) for pair in named])
-            self._groups, self._subjects = (
-                problem.whole([w for _, w in named]),
-                problem.tensor(subjects),
-            )
+            self._groups = problem.whole([words for _, words in named])
+            self._subjects = problem.tensor(subjects)
 
     def __call__(self, maps: Maps) -> Tensor:
         zones = losses.zones(maps.spread[:, self._subjects].detach()).flatten(2)
@@ -191,24 +188,13 @@ class Count(Term):
     purpose = f"Makes as many of a subject as the prompt says, up to {layouts.MAX_COUNT}."
 
     def __init__(self, problem: Problem) -> None:
-        targets = problem.targets
-        counts = {
-            e: n
-            for e in _unique(targets)
-            if 1 < (n := targets.counts.get(e) or 0) <= layouts.MAX_COUNT
-        }
-        self.aims = [f"{count} {problem.name(entity)}" for entity, count in counts.items()]
-        self._counts = counts
+        stated = {e: problem.targets.counts.get(e) for e in _unique(problem.targets)}
+        self._counts = {e: n for e, n in stated.items() if n and n <= layouts.MAX_COUNT}
+        self.aims = [f"{count} {problem.name(entity)}" for entity, count in self._counts.items()]
 
     def __call__(self, maps: Maps) -> Tensor:
         return _miscounted(maps, self._counts)
 
 
-TERMS: tuple[type[Term], ...] = (
-    Focus,
-    Attribute,
-    Relation,
-    Direction,
-    Part,
-    Count,
-)  # a new one goes last
+# A new one goes last.
+TERMS: tuple[type[Term], ...] = (Focus, Attribute, Relation, Direction, Part, Count)
