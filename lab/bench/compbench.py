@@ -47,6 +47,12 @@ def workflow(settings: dict[str, Any], prompt: str, method: str, seed: int) -> d
         "decode": ("VAEDecode", {"samples": ["sample", 0], "vae": ["load", 2]}),
         "out": ("PreviewImage", {"images": ["decode", 0]}),
     }
+    if method == "regions":
+        del nodes["extract"]
+        own = {"clip": ["load", 1], "text": prompt, "strength": 1.0, "edits": ""}
+        nodes["encode"] = ("SemBindPrompt", own)
+        del sampler["preset"], sampler["strength"]
+        nodes["sample"] = ("KSampler", sampler)
     return {key: {"class_type": kind, "inputs": inputs} for key, (kind, inputs) in nodes.items()}
 
 
@@ -98,7 +104,12 @@ def _arguments(argv: list[str]) -> argparse.Namespace:
     add("--server", nargs="+", metavar="URL", help="servers with this pack; else one is started")
     add("--out", type=Path, default=Path("bench-output/compbench"), metavar="DIR")
     add("--sets", nargs="+", choices=SETS, default=SETS)
-    add("--methods", nargs="+", choices=["plain", *PRESETS], default=["plain", "paper", "balanced"])
+    add(
+        "--methods",
+        nargs="+",
+        choices=["plain", "regions", *PRESETS],
+        default=["plain", "regions", "paper", "balanced"],
+    )
     add("--prompts", type=int, default=300, help="per set")
     add("--seeds", type=int, default=10, help="pictures per prompt")
     add("--steps", type=int, default=50)

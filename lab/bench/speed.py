@@ -18,7 +18,7 @@ import torch
 from ...binding.guidance.presets import PRESETS
 from ...binding.host.models.families import FAMILIES
 from .latency import latencies
-from .regions import costs
+from .regions import costs, preset_costs
 from .timing import Case, Contenders, Times, load, timed
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -124,8 +124,10 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--dtype", choices=DTYPES, default="fp16" if on_gpu else "fp32")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
-        "--part", choices=("headline", "regions", "wide", "latency"), default="headline"
+        "--part", choices=("headline", "regions", "presets", "wide", "latency"), default="headline"
     )
+    parser.add_argument("--steps", type=int, default=STEPS, help="for --part presets")
+    parser.add_argument("--presets", nargs="+", choices=PRESETS, default=["fast", "balanced"])
     parser.add_argument("--memory-of", choices=("ours", "peer"), help=argparse.SUPPRESS)
     args = parser.parse_args(argv)
     comfy.utils.set_progress_bar_enabled(False)
@@ -144,6 +146,8 @@ def main(argv: list[str]) -> None:
         result |= headline(args.dtype, args.rounds)
     if args.part in ("headline", "regions"):
         result |= costs(DTYPES[args.dtype], args.rounds)
+    elif args.part == "presets":
+        result |= preset_costs(DTYPES[args.dtype], args.rounds, args.steps, args.presets)
     else:
         result[args.part] = wide(args.dtype, args.rounds) if args.part == "wide" else latencies()
     lines = (f"{key:22} {f'{v:.3f}' if isinstance(v, float) else v}" for key, v in result.items())
