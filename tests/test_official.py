@@ -53,7 +53,9 @@ def server():
         return pack
 
     with serve(install=install) as running:
-        Image.radial_gradient("L").convert("RGBA").save(running.base / "input" / "picture.png")
+        picture = Image.radial_gradient("L").convert("RGBA")
+        picture.paste((0, 0, 0, 0), (0, 0, 256, 192))  # for inpainting
+        picture.save(running.base / "input" / "picture.png")
         yield running
 
 

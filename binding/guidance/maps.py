@@ -27,10 +27,6 @@ class Layout(NamedTuple):
     is_causal: bool = False  # the text never sees the image, which alone is in the queries
 
     @property
-    def is_open(self) -> bool:
-        return self.references > 0
-
-    @property
     def text(self) -> slice | list[int]:
         at = self.text_at
         return slice(at, at + self.tokens) if isinstance(at, int) else at

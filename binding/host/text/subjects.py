@@ -9,7 +9,7 @@ from ...spec.breaks import BREAK
 from ...spec.directions import direction_of
 from ...spec.words import word_keys
 from ..types import Clip, Conditioning
-from .tokens import Encoded
+from .tokens import Encoded, without_tags
 
 _WEIGHTS = re.compile(r"(?<!\\)[()]|: ?[-+]?[\d.]+ ?(?=\))")
 _EMPTIED = re.compile(r"(?<!\\)\(+\s*(?::[-+\d. ]*)?\)+")
@@ -58,7 +58,7 @@ def encode_apart(clip: Clip, spec: Spec, subjects: Sequence[Subject]) -> Conditi
         return []
 
     def without_others(own: Subject) -> str:
-        text = spec.prompt
+        text = without_tags(spec.prompt)
         for start, end in sorted(
             (w for s in subjects if s is not own for w in s.words), reverse=True
         ):
