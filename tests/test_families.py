@@ -1,5 +1,6 @@
 """The further families. Where their text and picture lie is found by disturbing the inputs."""
 
+import comfy.supported_models
 import node_helpers
 import pytest
 import torch
@@ -202,12 +203,8 @@ def test_a_words_positions_are_where_the_encoder_has_it(family, word):
     )
     if word == "猫" and "t5" in key:
         pytest.skip("T5 has no token for it")
-    if (
-        key == "llama"
-        and not word.isascii()
-        and "Ã" not in clip.tokenizer.llama.tokenizer.tokenize("é")[0]
-    ):
-        pytest.skip("this host's Llama tokenizer does not read UTF-8 under transformers 5")
+    if key == "llama" and not word.isascii() and not hasattr(comfy.supported_models, "Krea2"):
+        pytest.skip("an old host's Llama tokenizer does not read UTF-8 under transformers 5")
     conditioning = bound(clip, prompt, word)
     ((tensor, extra),), at = conditioning, positions_of(conditioning)
     assert torch.equal(tensor, plain(clip, prompt)[0][0])
