@@ -4,7 +4,16 @@ import { app } from "../../scripts/app.js";
 import { EditorView } from "./editor_view.js";
 import { Report } from "./reports.js";
 import { isCurrent, resultOf } from "./results.js";
-import { addDisplay, executionId, linkedSlot, pictureShape, setShown, typedIn, watch, widgetOf } from "./widgets.js";
+import {
+  addDisplay,
+  executionId,
+  linkedSlot,
+  pictureShape,
+  setShown,
+  typedIn,
+  watch,
+  widgetOf,
+} from "./widgets.js";
 
 const REWRITTEN_ON_QUEUE = /\{|\/\/|\/\*/; // wildcards and comments
 const [WIDTH, HEIGHT, SPARE, TEXT_HEIGHT] = [400, 190, 40, 80];
@@ -32,7 +41,13 @@ export class Editor {
       const result = resultOf(node);
       if (linkedSlot(node, "edits") >= 0) this.showText(true);
       this.report.root.hidden = !(this.isAlone && this.report.show(result));
-      this.view.update({ failure: result.error, shape: pictureShape(node), canUndo: this.history.length > 0, hasText: !this.edits.hidden });
+      this.view.update({
+        failure: result.error,
+        shape: pictureShape(node),
+        canUndo: this.history.length > 0,
+        showsText: !this.edits.hidden,
+        hasEdits: Boolean(this.edits.value),
+      });
       if (!this.busy) this.enqueue(() => this.follow());
     });
   }
@@ -44,20 +59,26 @@ export class Editor {
   /** What the route needs, or null. `origin` says where a prompt that is not as typed comes from. */
   async state() {
     const reader = this.isAlone ? this.node : this.node.getInputNode(0);
-    const isBuiltin = this.isAlone || (reader?.comfyClass === "SemBindExtract" && typedIn(reader, "extractor")?.value === "builtin");
+    const isBuiltin =
+      this.isAlone ||
+      (reader?.comfyClass === "SemBindExtract" && typedIn(reader, "extractor")?.value === "builtin");
     const text = isBuiltin ? typedIn(reader, "text") : undefined;
     const result = resultOf(this.node);
     const edits = typedIn(this.node, "edits")?.value ?? result.source?.edits ?? "";
     if (!text) return result.source ? { ...result.source, edits, origin: "run" } : null;
     if (!text.dynamicPrompts || !REWRITTEN_ON_QUEUE.test(text.value)) return { prompt: text.value, edits };
-    if (result.source && isCurrent(result, reader)) return { prompt: result.source.prompt, edits, origin: "drawn" };
+    if (result.source && isCurrent(result, reader))
+      return { prompt: result.source.prompt, edits, origin: "drawn" };
     if (this.draw?.of !== text.value) this.draw = { of: text.value, prompt: await text.serializeValue() };
     return { prompt: this.draw.prompt, edits, origin: "draw" };
   }
 
   enqueue(job) {
     this.busy++;
-    this.work = this.work.then(() => this.node.graph && job()).catch(console.error).finally(() => this.busy--);
+    this.work = this.work
+      .then(() => this.node.graph && job())
+      .catch(console.error)
+      .finally(() => this.busy--);
   }
 
   async follow() {
@@ -70,7 +91,8 @@ export class Editor {
 
   async act({ words, ...action }) {
     const state = await this.state();
-    if (linkedSlot(this.node, "edits") >= 0) return this.view.fail("The corrections come from another node. Change them there.");
+    if (linkedSlot(this.node, "edits") >= 0)
+      return this.view.fail("The corrections come from another node. Change them there.");
     if (words !== state?.prompt) return this.view.fail("The prompt has changed. Select the words again.");
     const edits = await this.request({ ...state, ...action });
     if (edits === undefined || edits === state.edits) return;
@@ -83,7 +105,9 @@ export class Editor {
   /** Takes back the last click, and keeps what has been typed or deleted since. */
   undo() {
     if (!this.history.length) return;
-    const [before, after, now] = [...this.history.pop(), this.edits.value].map((text) => (text ? text.split("\n") : []));
+    const [before, after, now] = [...this.history.pop(), this.edits.value].map((text) =>
+      text ? text.split("\n") : [],
+    );
     const kept = before.filter((line) => now.includes(line) || !after.includes(line));
     this.write([...kept, ...now.filter((line) => !after.includes(line))].join("\n"));
   }

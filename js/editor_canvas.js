@@ -43,7 +43,12 @@ export class Canvas {
     const boxes = this.boxes.map((box, i) => {
       const subject = view.subjects[i];
       const title = `${subject.text}: drag to move it, or its corner to resize it`;
-      const made = element("div", { className: "sembind-box", tabIndex: 0, role: "button", title }, `${i + 1}`, div("corner"));
+      const made = element(
+        "div",
+        { className: "sembind-box", tabIndex: 0, role: "button", title },
+        `${i + 1}`,
+        div("corner"),
+      );
       made.classList.toggle("sembind-fixed", Boolean(subject.box ?? subject.side));
       made.ariaPressed = i === chosen;
       made.style.zIndex = 100 - Math.round(((box[2] - box[0]) * (box[3] - box[1])) / 100); // small ones on top
@@ -60,7 +65,10 @@ export class Canvas {
     const subject = draws ? this.chosen : hit;
     if (!this.boxes[subject]) return;
     const frame = this.root.getBoundingClientRect();
-    const at = ({ clientX, clientY }) => [(100 * (clientX - frame.x)) / frame.width, (100 * (clientY - frame.y)) / frame.height];
+    const at = ({ clientX, clientY }) => [
+      (100 * (clientX - frame.x)) / frame.width,
+      (100 * (clientY - frame.y)) / frame.height,
+    ];
     const [from, [x0, y0]] = [this.boxes[subject], at(start)];
     let box = from;
     this.root.setPointerCapture(start.pointerId);

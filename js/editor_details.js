@@ -40,16 +40,32 @@ export class DetailsPage {
     const remover = (part, ...ends) => {
       const places = [part, ...ends.map((entity) => entities[entity])].map(({ place }) => place);
       const title = `Remove "${part.text}" from ${ends.map((entity) => entities[entity].text).join(" and ")}`;
-      return Object.assign(button("", title, () => this.editor.act("remove", places)), { className: "sembind-remover" });
+      return Object.assign(
+        button("", title, () => this.editor.act("remove", places)),
+        { className: "sembind-remover" },
+      );
     };
     const looks = (entity) =>
       attributes
         .filter((part) => part.owner === entity)
-        .flatMap((part, i) => [i ? ", " : ": ", coloured(span("attribute", part), colourOf(entity)), remover(part, entity)]);
+        .flatMap((part, i) => [
+          i ? ", " : ": ",
+          coloured(span("attribute", part), colourOf(entity)),
+          remover(part, entity),
+        ]);
     const row = (...children) => element("div", {}, ...children);
     return [
       ...entities.map((_, entity) => row(name(entity), ...looks(entity))),
-      ...relations.map((r) => row(name(r.subject), " → ", span("relation", r), " → ", name(r.object), remover(r, r.subject, r.object))),
+      ...relations.map((r) =>
+        row(
+          name(r.subject),
+          " → ",
+          span("relation", r),
+          " → ",
+          name(r.object),
+          remover(r, r.subject, r.object),
+        ),
+      ),
       div("phrases", phrases.map((phrase) => `[${phrase.text}]`).join(" ")),
     ];
   }
@@ -90,7 +106,10 @@ export class DetailsPage {
 
   selected(kind) {
     const { selection } = this.editor.words;
-    return Boolean(selection) && this.editor.view[kind].some(({ place }) => place[0] < selection[1] && selection[0] < place[1]);
+    return (
+      Boolean(selection) &&
+      this.editor.view[kind].some(({ place }) => place[0] < selection[1] && selection[0] < place[1])
+    );
   }
 
   canAttach() {

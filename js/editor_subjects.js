@@ -14,10 +14,19 @@ export class SubjectsPage {
     this.scene = button("Scene", "Let the selected words count everywhere (0)", forSelection("scene"));
     this.add = button("+ New", "Make the selected words a new subject (N)", forSelection("subject"));
     this.tools = div("tools");
-    this.places = element("select", { ariaLabel: "Place", onchange: () => this.place(this.chosen, this.places.value || null) });
-    this.places.append(new Option("as the prompt says", ""), ...PLACES.map((place) => new Option(place)), new Option("in its box", "box"));
+    this.places = element("select", {
+      ariaLabel: "Place",
+      onchange: () => this.place(this.chosen, this.places.value || null),
+    });
+    this.places.append(
+      new Option("as the prompt says", ""),
+      ...PLACES.map((place) => new Option(place)),
+      new Option("in its box", "box"),
+    );
     this.places.lastChild.hidden = true;
-    const remove = button("Remove", "Give all its words to the scene", () => editor.act("scene", [this.subject.place]));
+    const remove = button("Remove", "Give all its words to the scene", () =>
+      editor.act("scene", [this.subject.place]),
+    );
     this.options = div("options", this.places, remove);
   }
 
@@ -33,7 +42,11 @@ export class SubjectsPage {
     const subjects = view?.subjects ?? [];
     if (subjects.length !== this.chips?.length) this.chosen = null;
     this.chips = subjects.map(({ text }, i) => {
-      const chip = button(`${i + 1} ${text}`, `Give the selected words to "${text}", or choose its place`, () => this.press(i));
+      const chip = button(
+        `${i + 1} ${text}`,
+        `Give the selected words to "${text}", or choose its place`,
+        () => this.press(i),
+      );
       return coloured(Object.assign(chip, { className: "sembind-chip" }), view.colours[i]);
     });
     redraw(this.tools, [...this.chips, this.scene, this.add]);

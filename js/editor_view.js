@@ -17,7 +17,10 @@ export class EditorView {
     this.view = null;
     [this.subjects, this.details] = [new SubjectsPage(this), new DetailsPage(this)];
     this.page = this.subjects;
-    this.words = new Words((word) => this.page.pick(word), () => this.mark());
+    this.words = new Words(
+      (word) => this.page.pick(word),
+      () => this.mark(),
+    );
     this.error = Object.assign(div("error"), { role: "alert" });
     this.notes = Object.assign(div("notes"), { role: "status" });
     this.hint = Object.assign(div("hint"), { ariaLive: "polite" });
@@ -30,7 +33,15 @@ export class EditorView {
     const body = div("body", this.words.root, this.details.list);
     const tools = [this.subjects.tools, this.details.tools];
     const foot = div("foot", this.hint, ...Object.values(this.buttons));
-    this.root = div("editor", this.error, this.notes, ...tools, div("middle", body, this.subjects.canvas.root), foot, report);
+    this.root = div(
+      "editor",
+      this.error,
+      this.notes,
+      ...tools,
+      div("middle", body, this.subjects.canvas.root),
+      foot,
+      report,
+    );
     this.root.addEventListener("keydown", (event) => this.onKey(event));
     this.show(null);
   }
@@ -39,10 +50,15 @@ export class EditorView {
   show(view, origin) {
     Object.assign(this, { view, origin });
     const { page, subjects, details, handlers } = this;
-    const forget = button("Forget", "Delete the corrections that no longer fit", () => this.act("forget", []));
+    const forget = button("Forget", "Delete the corrections that no longer fit", () =>
+      this.act("forget", []),
+    );
     const unknown = `The prompt is not known yet. ${handlers.refresh ? "Press Refresh" : "Run the workflow"} to see it.`;
     const notes = origin === "none" ? [unknown] : (view?.notes ?? []);
-    this.notes.replaceChildren(...(view?.can_forget ? [forget] : []), ...notes.map((note) => div("note", note)));
+    this.notes.replaceChildren(
+      ...(view?.can_forget ? [forget] : []),
+      ...notes.map((note) => div("note", note)),
+    );
     this.fail("");
     subjects.tools.hidden = subjects.canvas.root.hidden = page !== subjects;
     details.tools.hidden = details.list.hidden = page !== details;
@@ -61,7 +77,8 @@ export class EditorView {
     this.facts = facts;
     this.subjects.canvas.setShape(facts.shape);
     this.buttons.undo.disabled = !facts.canUndo;
-    this.buttons.text.ariaPressed = facts.hasText;
+    this.buttons.text.ariaPressed = facts.showsText;
+    this.buttons.text.classList.toggle("sembind-filled", facts.hasEdits);
     this.fail(this.problem);
   }
 
@@ -100,7 +117,7 @@ export class EditorView {
     const key = event.key.toLowerCase().replace("backspace", "delete");
     if (!part?.onKey(event)) {
       if (key === "enter" || key === " ") event.target.click();
-      else if (key === "escape") this.page.cancel(), this.words.select(null);
+      else if (key === "escape") (this.page.cancel(), this.words.select(null));
       else if (key === "delete" || key in this.page.keys) this.page.keys[key]?.click();
       else return;
     }

@@ -81,13 +81,18 @@ export class Words {
     // The browser's own scrolling would shift ComfyUI's canvas as well.
     target.focus({ preventScroll: true });
     const box = target.offsetParent;
-    if (box) box.scrollTop = Math.min(target.offsetTop, Math.max(box.scrollTop, target.offsetTop + target.offsetHeight - box.clientHeight));
+    if (box)
+      box.scrollTop = Math.min(
+        target.offsetTop,
+        Math.max(box.scrollTop, target.offsetTop + target.offsetHeight - box.clientHeight),
+      );
   }
 
   /** The nearest word on the line above (-1) or below (1) the cursor. */
   beside(way) {
     const from = this.words[this.cursor];
-    const distance = (word) => 1000 * Math.abs(word.offsetTop - from.offsetTop) + Math.abs(word.offsetLeft - from.offsetLeft);
+    const distance = (word) =>
+      1000 * Math.abs(word.offsetTop - from.offsetTop) + Math.abs(word.offsetLeft - from.offsetLeft);
     const found = this.words.filter((word) => (word.offsetTop - from.offsetTop) * way > 4);
     return this.words.indexOf(found.sort((a, b) => distance(a) - distance(b))[0] ?? from);
   }
@@ -96,7 +101,12 @@ export class Words {
   onKey({ key, shiftKey }) {
     const { cursor } = this;
     if (key === "Enter" || key === " ") return this.press(cursor, shiftKey) || true;
-    const moves = { ArrowLeft: () => cursor - 1, ArrowRight: () => cursor + 1, Home: () => 0, End: () => Infinity };
+    const moves = {
+      ArrowLeft: () => cursor - 1,
+      ArrowRight: () => cursor + 1,
+      Home: () => 0,
+      End: () => Infinity,
+    };
     const move = { ...moves, ArrowUp: () => this.beside(-1), ArrowDown: () => this.beside(1) }[key];
     if (!move) return false;
     if (shiftKey && !this.selection) this.select([(this.anchor = cursor), cursor + 1]);

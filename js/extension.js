@@ -7,7 +7,8 @@ import { isOurs, listen, track } from "./results.js";
 import { keepWheel } from "./widgets.js";
 
 const ALIASES = {
-  SemBindPrompt: "clip text encode, text encode, regional, regional prompt, attention couple, color, colour, color bleed, attribute, characters",
+  SemBindPrompt:
+    "clip text encode, text encode, regional, regional prompt, attention couple, color, colour, color bleed, attribute, characters",
   SemBindSubject: "regional, regional lora, character lora, lora mask",
   SemBindMasks: "character mask, segment, inpaint mask, regional",
   SemBindExtract: "parse prompt, attribute, subjects",
@@ -30,7 +31,9 @@ app.registerExtension({
     }
   },
   setup() {
-    document.head.append(element("link", { rel: "stylesheet", href: new URL("editor.css", import.meta.url) }));
+    document.head.append(
+      element("link", { rel: "stylesheet", href: new URL("editor.css", import.meta.url) }),
+    );
     window.addEventListener("wheel", keepWheel, { capture: true, passive: true });
     listen();
   },

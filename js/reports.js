@@ -15,14 +15,21 @@ const CHANGED = "The text has changed. Run again to see the result.";
 export class Report {
   constructor() {
     const placeholder = "The result shows here after a run.";
-    this.box = element("textarea", { readOnly: true, className: "sembind-result", placeholder, ariaLabel: "Result" });
+    this.box = element("textarea", {
+      readOnly: true,
+      className: "sembind-result",
+      placeholder,
+      ariaLabel: "Result",
+    });
     this.pictures = div("regions");
     this.root = div("report", this.pictures, this.box);
   }
 
   /** Returns whether there is anything to see. */
   show({ runs, unused, text }) {
-    const reports = [...runs].map(([sampler, run]) => (runs.size > 1 ? `Sampler #${sampler}: ${run.text}` : run.text));
+    const reports = [...runs].map(([sampler, run]) =>
+      runs.size > 1 ? `Sampler #${sampler}: ${run.text}` : run.text,
+    );
     const value = [unused && UNUSED, ...reports, text].filter(Boolean).join("\n\n");
     if (this.box.value !== value) this.box.value = value;
     const regions = [...runs.values()].flatMap((run) => run.regions);

@@ -23,7 +23,8 @@ export function resultOf(node) {
   return found?.kind === node.comfyClass ? found : { runs: new Map() };
 }
 
-const typed = (node) => JSON.stringify(["text", "extractor", "reply"].map((name) => typedIn(node, name)?.value));
+const typed = (node) =>
+  JSON.stringify(["text", "extractor", "reply"].map((name) => typedIn(node, name)?.value));
 
 /** Whether the text in a node is what it was when a result's job was queued. */
 export const isCurrent = (result, node) => result.typed?.get(executionId(node)) === typed(node);
@@ -35,7 +36,8 @@ export function track(node) {
 
 function entry(job, id) {
   const kind = job.graph[id]?.class_type;
-  if (!job.results.has(id) || kind !== job.results.get(id).kind) job.results.set(id, { kind, runs: new Map() });
+  if (!job.results.has(id) || kind !== job.results.get(id).kind)
+    job.results.set(id, { kind, runs: new Map() });
   return job.results.get(id);
 }
 
@@ -63,7 +65,8 @@ function stopped(job, { node_id }) {
 function awaiting(job, sampler) {
   const before = new Set([sampler]);
   for (const id of before) {
-    for (const input of Object.values(job.graph[id]?.inputs ?? {})) if (Array.isArray(input)) before.add(input[0]);
+    for (const input of Object.values(job.graph[id]?.inputs ?? {}))
+      if (Array.isArray(input)) before.add(input[0]);
   }
   return [...before].filter((id) => job.results.get(id)?.awaits);
 }
@@ -84,7 +87,12 @@ const EVENTS = {
   executed(job, { node, output }) {
     if (!isOurs(job.graph[node]?.class_type)) return;
     const text = (output?.brief ?? output?.text)?.join("\n");
-    Object.assign(entry(job, node), { text, awaits: output?.awaits?.[0], source: output?.source?.[0], typed: job.typed });
+    Object.assign(entry(job, node), {
+      text,
+      awaits: output?.awaits?.[0],
+      source: output?.source?.[0],
+      typed: job.typed,
+    });
   },
   "semantic_binding.report"(job, report) {
     Object.assign(entry(job, report.node), { awaits: true, unused: false }).runs.set(report.sampler, report);
@@ -111,7 +119,9 @@ export function listen() {
   const queuePrompt = api.queuePrompt;
   api.queuePrompt = function (number, prompt, ...rest) {
     const job = { graph: prompt.output, results: results(), changed: new Set(), reached: new Set() };
-    job.typed = new Map([...nodes].filter((node) => node.graph).map((node) => [executionId(node), typed(node)]));
+    job.typed = new Map(
+      [...nodes].filter((node) => node.graph).map((node) => [executionId(node), typed(node)]),
+    );
     const answer = queuePrompt.call(this, number, prompt, ...rest);
     const known = answer.then(({ prompt_id }) => jobs.set(prompt_id, job));
     queued = Promise.allSettled([queued, known]).then(() => {});

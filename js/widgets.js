@@ -19,7 +19,7 @@ export function watch(node, listener) {
   let timer;
   after(node, "onAdded", () => {
     clearInterval(timer);
-    timer = setInterval(() => node.graph && listener(), POLL_MS);
+    timer = setInterval(() => node.graph && executionId(node) && listener(), POLL_MS);
   });
   after(node, "onRemoved", () => clearInterval(timer));
 }
@@ -57,7 +57,12 @@ export function pictureShape(node) {
   const later = reach([node], (n) => n.outputs.flatMap((_, slot) => n.getOutputNodes(slot) ?? []));
   const latents = (n) => n.inputs.map((input, slot) => input.type === "LATENT" && n.getInputNode(slot));
   const makers = [...reach(later, latents), ...node.graph.nodes];
-  return makers.filter((n) => n.outputs[0]?.type === "LATENT").map(shape).find(Boolean) ?? 1;
+  return (
+    makers
+      .filter((n) => n.outputs[0]?.type === "LATENT")
+      .map(shape)
+      .find((ratio) => ratio > 0 && ratio < Infinity) ?? 1
+  );
 }
 
 /** Shows or hides a widget. A node that lacks `spare` room grows for as long as it is shown. */
@@ -65,8 +70,12 @@ export function setShown(node, widget, isShown, spare = 0) {
   if (Boolean(widget.hidden) !== isShown) return;
   widget.hidden = widget.options.hidden = !isShown;
   widget.computeSize = isShown ? undefined : () => [0, -4]; // older pages keep a hidden widget's room
-  node.widgets.push(node.widgets.pop()); // Nodes 2.0 looks again only when the list changes
-  const growth = isShown ? Math.max(node.computeSize()[1] + spare - node.size[1], 0) : -(growths.get(widget) ?? 0);
+  // Nodes 2.0 looks again only when the list changes or, in older versions, an error does.
+  node.widgets.push(node.widgets.pop());
+  node.graph?.trigger("node:slot-errors:changed", { nodeId: node.id });
+  const growth = isShown
+    ? Math.max(node.computeSize()[1] + spare - node.size[1], 0)
+    : -(growths.get(widget) ?? 0);
   growths.set(widget, growth);
   if (growth) node.setSize([node.size[0], node.size[1] + growth]);
   node.setDirtyCanvas(true, true);
@@ -78,6 +87,8 @@ export function addDisplay(node, element, height) {
   const options = { serialize: false, hideOnZoom: false, getMinHeight: () => height };
   const widget = node.addDOMWidget("sembind_display", "sembind_display", element, options);
   widget.serialize = false;
+  // Some versions of Nodes 2.0 would drag the node along.
+  element.addEventListener("pointerdown", (event) => event.button === 0 && event.stopPropagation());
   // Undo makes the node anew, and some versions of Nodes 2.0 go on showing the old one's element.
   element.dataset.sembindDisplay = "";
   const takeOver = () => {

@@ -102,6 +102,22 @@ def test_a_corrected_tag_is_kept_when_other_tags_change(changed):
 
 
 @pytest.mark.parametrize(
+    "changed",
+    [
+        "1girl, solo, long hair, blue eyes, red hair, wavy, smile",
+        "1girl, red hair, wavy, blue eyes, long hair",
+        "1girl, smile, wavy, short hair, red hair, long hair",
+    ],
+)
+def test_an_attribute_stays_on_its_tag_among_tags_with_the_same_noun(changed):
+    prompt = "1girl, long hair, red hair, blue eyes, wavy"
+    spec = apply_edits(read(changed), click(prompt, "attach", "wavy", ("hair", 1)))
+    assert not spec.notes
+    (hair,) = (entity for entity, words in spec.attributes if spec.text(words) == "wavy")
+    assert changed[: hair.end].endswith("red hair")
+
+
+@pytest.mark.parametrize(
     ("edits", "prompt", "note"),
     [
         ("- coat: red\ndog: red", f"{COAT} and a red hat", "Skipped lines 1 and 2"),

@@ -1,7 +1,7 @@
 """What a click in the editor does: a change to the spec, written down as lines of edits."""
 
 import re
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Set
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -166,25 +166,27 @@ def _changed(spec: Spec, verb: Verb, spans: list[Span]) -> Spec:
 def _difference(spec: Spec, wanted: Spec, index: WordIndex) -> list[str]:
     """Lines that turn one spec's entities and bindings into another's."""
     line = partial(spell_line, index)
-
-    def bindings(have: Spec, lack: Spec, remove: bool) -> list[str]:
-        return [
-            *(
-                line("attribute", a, remove=remove)
-                for a in sorted(have.attributes - lack.attributes)
-            ),
-            *(line("relation", r, remove=remove) for r in sorted(have.relations - lack.relations)),
-            *(line("phrase", [p], remove=remove) for p in sorted(have.phrases - lack.phrases)),
-        ]
-
     added = sorted(wanted.entities - spec.entities)
     gone = sorted(e for e in spec.entities - wanted.entities if not any(map(e.overlaps, added)))
     spec = spec.only(spec.entities.difference(gone))
     for entity in added:
         spec = set_entity(spec, entity)
+
+    def lines(have: Spec, lack: Spec, remove: bool) -> Iterator[str]:
+        looks = have.attributes - lack.attributes
+        if not remove:  # with the other things that the same words describe
+            looks = frozenset(p for p in have.attributes if any(p[1].overlaps(a) for _, a in looks))
+        groups: dict[Kind, Iterable[tuple[Span, ...]]] = {
+            "attribute": looks,
+            "relation": have.relations - lack.relations,
+            "phrase": zip(have.phrases - lack.phrases),
+        }
+        for kind, group in groups.items():
+            yield from (line(kind, spans, remove=remove) for spans in sorted(group))
+
     return [
         *(line("entity", [entity], remove=True) for entity in gone),
         *(line("entity", [entity]) for entity in added),
-        *bindings(spec, wanted, True),
-        *bindings(wanted, spec, False),
+        *lines(spec, wanted, remove=True),
+        *lines(wanted, spec, remove=False),
     ]

@@ -122,14 +122,14 @@ class Carrier:
     """Carries ranges of words from an earlier prompt to the one that was read."""
 
     def __init__(self, earlier: str, reading: Spec, now: Layout) -> None:
-        self.is_same = earlier == one_line(reading.prompt)
-        self.old, self._new = now if self.is_same else Layout(earlier, reading), now
+        self._is_same = earlier == one_line(reading.prompt)
+        self.old, self._new = now if self._is_same else Layout(earlier, reading), now
         self._landmarks = self.old.once & now.once
 
     def carry(self, first: int, stop: int, as_noun: bool) -> Span | None:
         """`as_noun` if the words were named as an entity or a subject."""
         old, new, size = self.old, self._new, stop - first
-        if self.is_same:
+        if self._is_same:
             return new.index.span(first, stop)
         olds, news = ([*side.index.find(old.keys[first:stop])] for side in (old, new))
 

@@ -45,7 +45,7 @@ def outcome(locator: Locator, edits: str) -> Outcome:
     alone = {i: _skipped(statements[i], [statements[i].line], why) for i, why in failed.items()}
     notes = [note for _, note in sorted((barred | alone).items())]
     for i, places in applied.items():
-        if not statements[i].written_for or (i in moves and locator.has_changed(statements[i])):
+        if not statements[i].written_for:
             notes += _doubts(base, spec, locator.index, statements[i], places)
     return Outcome(
         replace(
@@ -61,6 +61,7 @@ def _attempt(
 ) -> tuple[Spec, dict[int, Places], dict[int, str]]:
     """The spec, where each applied statement's words stand, and why each of the others failed."""
     spec, index, applied, failed = locator.reading, locator.index, {}, {}
+    guessed = set(spec.attributes)
     for i, statement in enumerate(statements):
         if i in barred:
             continue
@@ -70,6 +71,8 @@ def _attempt(
                 spec = subjects.apply(spec, index, statement, places)
             else:
                 changed = (_remove if statement.remove else _add)(spec, statement, places)
+                if statement.kind == "attribute" and not statement.remove:
+                    changed = _settled(changed, guessed, statement, places)
                 spec = subjects.follow(spec, changed, index)
             applied[i] = places
         except SkippedError as error:
@@ -82,6 +85,16 @@ def _attempt(
                 f"Line {statement.line} of the edits passes the limit of {MAX_ENTITIES} entities."
             )
     return spec, applied, failed
+
+
+def _settled(
+    spec: Spec, guessed: set[tuple[Span, Span]], statement: Statement, places: Places
+) -> Spec:
+    """The editor's lines name all that an attribute describes, so the reader's guesses go."""
+    (entity,), (words,) = places
+    guessed -= {(e, a) for e, a in guessed if e.overlaps(entity) and a == words}
+    wrong = {pair for pair in guessed if statement.written_for and pair[1].overlaps(words)}
+    return replace(spec, attributes=spec.attributes - wrong)
 
 
 def _moves(statements: list[Statement]) -> dict[int, list[int]]:

@@ -33,10 +33,6 @@ class Locator:
             places.append([self.index.span(*bounds) for bounds in found])
         return places
 
-    def has_changed(self, statement: Statement) -> bool:
-        """Whether a pinned statement was written for another prompt."""
-        return not self._carrier(statement).is_same
-
     @cached_property
     def _layout(self) -> Layout:
         return Layout(self.reading.prompt, self.reading)
