@@ -1,6 +1,7 @@
 // Small helpers for reading and adding to a ComfyUI node.
 import { app } from "../../scripts/app.js";
 
+const DISPLAY = "sembind_display";
 const POLL_MS = 200;
 const growths = new WeakMap(); // by widget: how much its node grew to show it
 
@@ -68,11 +69,12 @@ export function pictureShape(node) {
 /** Shows or hides a widget. A node that lacks `spare` room grows for as long as it is shown. */
 export function setShown(node, widget, isShown, spare = 0) {
   if (Boolean(widget.hidden) !== isShown) return;
-  widget.hidden = widget.options.hidden = !isShown;
+  widget.hidden = !isShown;
+  // Older versions of Nodes 2.0 keep a copy of the options for good. The style sheet hides for them.
+  Object.defineProperty(widget.options, "hidden", { value: !isShown, writable: true, enumerable: false });
+  widgetOf(node, DISPLAY).element.toggleAttribute(`data-hides-${widget.name}`, !isShown);
   widget.computeSize = isShown ? undefined : () => [0, -4]; // older pages keep a hidden widget's room
-  // Nodes 2.0 looks again only when the list changes or, in older versions, an error does.
-  node.widgets.push(node.widgets.pop());
-  node.graph?.trigger("node:slot-errors:changed", { nodeId: node.id });
+  node.widgets.push(node.widgets.pop()); // Nodes 2.0 looks again only when the list changes
   const growth = isShown
     ? Math.max(node.computeSize()[1] + spare - node.size[1], 0)
     : -(growths.get(widget) ?? 0);
@@ -85,7 +87,7 @@ export function setShown(node, widget, isShown, spare = 0) {
 export function addDisplay(node, element, height) {
   element.style.minHeight = `${height - 20}px`;
   const options = { serialize: false, hideOnZoom: false, getMinHeight: () => height };
-  const widget = node.addDOMWidget("sembind_display", "sembind_display", element, options);
+  const widget = node.addDOMWidget(DISPLAY, DISPLAY, element, options);
   widget.serialize = false;
   // Some versions of Nodes 2.0 would drag the node along.
   element.addEventListener("pointerdown", (event) => event.button === 0 && event.stopPropagation());

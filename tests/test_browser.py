@@ -263,8 +263,11 @@ def test_relations_sharing_keys_and_undo(page):
     press(page, "Share")
     word(page, "dog").last.click()
     shows(page, "cat: red", "dog: small", "dog: red", *links)
+    areas = page.locator("textarea:visible")
+    before = areas.count()
     press(page, "Text")
-    text = page.locator("textarea:visible:not([readonly])").nth(1)
+    expect(areas).to_have_count(before + 1)
+    (text,) = (area for area in areas.all() if area.input_value().startswith("[for]"))
     text.fill(f"{widget(page, 'SemBindPrompt', 'edits')}\ncat: small")
     shows(page, "cat: red, small", "dog: small", "dog: red", *links)
     press(page, "Undo")
@@ -338,6 +341,20 @@ def test_wildcards_and_linked_prompts_outlast_undo_and_a_tab_switch(page, server
     expect(part(page, "prompt")).to_have_count(0)
     page.evaluate(PREVIOUS_TAB)
     expect(part(page, "prompt")).to_contain_text("a red ring")
+
+
+def test_bind_prompt_shows_a_linked_prompt_as_typed_or_after_a_run(page, server):
+    linked = BOUND["encode"] | {"links": {"clip": ["load", 1], "text": ["text", 0]}}
+    typed = {"type": "PrimitiveStringMultiline", "at": [100, 200], "values": {"value": PAIR}}
+    browser.build(page, BOUND | {"encode": linked, "text": typed})
+    owns(page, "man", "a man in a blue suit")
+    joined = typed | {"type": "StringConcatenate", "values": {"string_a": PAIR}}
+    browser.build(page, BOUND | {"encode": linked, "text": joined})
+    expect(part(page, "note")).to_contain_text("Run the workflow")
+    run(page, server)
+    word(page, "dusk").click()
+    press(page, "2 man")
+    owns(page, "man", "a man in a blue suit dusk")
 
 
 def test_inspect_runs_alone_and_a_failure_shows_its_advice_on_the_node(page, server):
