@@ -79,8 +79,12 @@ def with_both(family, model, strength, change=lambda c: c, sample=stock, **chang
     positive = with_regions(family, strength, lambda report, _: reports.append(report))
     model = with_rbind(model, PRESETS["paper"], strength, Settings(updates=1))
     samples = sample(inputs(family, model=model, positive=change(positive), steps=3) | changes)
-    facts = reports[0].facts.values()
-    assert reports[0].find(regions.Shared), facts
+    facts = [str(fact)[:200] for found in reports[0].facts.values() for fact in found]
+    # No layout is imposed on a picture, and a random model's attention gives none.
+    has_mask = "noise_mask" in changes.get("latent_image", ())
+    excuses = [regions.NoRegions.NOT_TOLD_APART] * has_mask
+    assert reports[0].find(regions.NoRegions) == excuses, facts
+    assert has_mask or reports[0].find(regions.Shared), facts
     assert [any(fact.skipped) for fact in reports[0].find(Guided)] == [False], facts
     return samples
 

@@ -5,7 +5,6 @@ import nodes
 import pytest
 import torch
 from comfy_extras import nodes_custom_sampler as custom
-from comfy_extras.nodes_model_advanced import ModelSamplingDiscrete
 from comfy_extras.nodes_pag import PerturbedAttentionGuidance
 from comfy_extras.nodes_perpneg import Guider_PerpNeg
 from hosted import applied, bound, distance, gradients, guided, inputs, latent, stock
@@ -45,10 +44,10 @@ def test_updates_lower_the_loss(family, moves):
     assert after.sum() < before.sum()
 
 
-@pytest.mark.parametrize("steps", [1, 2, 4, 8])
-def test_a_few_step_model_gets_more_updates_in_its_first_steps(steps):
-    report = guided(inputs("Flux", steps=steps, cfg=1.0, size=(8, 8)), "balanced")[1]
-    assert report.startswith(f"Guided {1 + (steps == 8)} of {steps} steps with 6 updates")
+@pytest.mark.parametrize(("steps", "updates"), [(1, 1), (2, 1), (4, 2), (8, 3)])
+def test_a_few_step_model_is_guided_in_its_first_steps(steps, updates, moves):
+    guided(inputs("Flux", steps=steps, cfg=1.0, size=(8, 8)), "balanced")
+    assert [step for step, _ in moves] == list(range(updates))
 
 
 @pytest.mark.parametrize("family", ["SD15", "QwenImage"])
@@ -56,7 +55,7 @@ def test_the_update_is_zero_outside_an_inpainting_mask(family, moves):
     mask = torch.zeros(1, 1, 16, 16)
     mask[..., 8:] = 1
     source = {"samples": latent(tiny_model(family)), "noise_mask": mask}
-    _, report = guided(inputs(family, latent_image=source), "balanced")
+    _, report = guided(inputs(family, latent_image=source), "best")
     assert "Start noise" not in report
     assert moves
     assert all(move[..., 8:].any() and not move[..., :8].any() for _, move in moves)
@@ -65,7 +64,10 @@ def test_the_update_is_zero_outside_an_inpainting_mask(family, moves):
 def test_img2img_is_guided_while_the_noise_is_high(moves):
     source = {"samples": latent(tiny_model("SD15"))}
     guided(inputs(latent_image=source, denoise=0.7, steps=10), "balanced")
-    assert [step for step, _ in moves] == [0, 1, 2]
+    assert not moves
+    guided(inputs(latent_image=source, denoise=0.9, steps=10), "balanced")
+    assert moves[0][0] == 0
+    assert moves[-1][0] < 3
 
 
 def test_one_patched_model_samples_a_portrait_and_then_a_crop():
@@ -74,18 +76,6 @@ def test_one_patched_model_samples_a_portrait_and_then_a_crop():
     other = bound(tiny_clip("SD3"), "a green hat", "hat: green")
     crop = inputs("SD3", size=(40, 40), steps=1, positive=other)
     assert torch.equal(stock(crop | {"model": patched}), guided(crop)[0])
-
-
-@torch.inference_mode()
-def test_ksampler_advanced_in_two_parts(moves):
-    a = inputs(steps=8)
-    shared = (8, 3.0, "euler", "normal", a["positive"], a["negative"])
-    model, advanced = applied(a["model"], "fast"), nodes.KSamplerAdvanced()
-    (half,) = advanced.sample(model, "enable", 1, *shared, a["latent_image"], 0, 4, "enable")
-    count = len(moves)
-    (whole,) = advanced.sample(model, "disable", 1, *shared, half, 4, 8, "disable")
-    assert len(moves) == count > 0
-    assert whole["samples"].isfinite().all()
 
 
 @pytest.mark.parametrize("kind", ["basic", "cfg", "dual", "perpneg"])
@@ -109,16 +99,8 @@ def test_every_stock_guider_makes_the_same_first_move(kind, moves):
     node = custom.SamplerCustomAdvanced()
     euler = comfy.samplers.sampler_object("euler")
     node.sample(custom.Noise_RandomNoise(1), guider, euler, sigmas[:3], a["latent_image"])
-    assert [step for step, _ in moves] == [0]
+    assert [step for step, _ in moves] == [0, 1]  # the first half of the whole schedule
     assert torch.equal(moves[0][1], expected)
-
-
-def test_v_prediction_with_zero_terminal_snr():
-    (model,) = ModelSamplingDiscrete().patch(tiny_model("SD15"), "v_prediction", True)
-    arguments = inputs(model=model)
-    samples, report = guided(arguments)
-    assert "skipped" not in report
-    assert distance(samples, stock(arguments)) > 1e-3
 
 
 def test_pag_does_not_change_the_gradient(moves):

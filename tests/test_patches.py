@@ -37,12 +37,13 @@ from neighbours import (
     stock_nodes,
     tiny_vae,
     with_both,
+    with_regions,
 )
 from semantic_binding.binding.host.autograd import backend
 from semantic_binding.binding.host.refusal import NoGradient
 from semantic_binding.binding.methods.inspection import inspect
 from semantic_binding.lab import random_models
-from test_weights import low_vram, poison  # noqa: F401
+from test_weights import lora_for, low_vram, poison, with_lora  # noqa: F401
 from tiny import TINY, WIDTH, build, tiny_clip, tiny_model
 
 CAST = {"operations": comfy.ops.manual_cast}
@@ -82,6 +83,16 @@ def supir():
     return {"model_patch": loaded(network), "vae": tiny_vae(4), "image": image, "restore_cfg": 0}
 
 
+def lllite():
+    names = ("self_attn_q_proj", "cross_attn_q_proj", "mlp_layer1")
+    sizes = {"conditioning1.conv1": (8, 3), "conditioning1.conv3": (8,), "conditioning1.proj": (8,)}
+    for name in (f"dit_blocks_{block}_{name}" for block in range(4) for name in names):
+        sizes |= {f"{name}.down": (8, 96), f"{name}.cond_to_film": (8, 8)}
+    state = {f"lllite_{name}.weight": torch.empty(size) for name, size in sizes.items()}
+    network = importlib.import_module("comfy.ldm.anima.lllite").AnimaLLLite(state, {}, **CAST)
+    return {"model_patch": loaded(network), "image": IMAGE}
+
+
 def hypernetwork():
     folder = Path(tempfile.mkdtemp())
     layer = random_models.randomise(torch.nn.Sequential(torch.nn.Linear(WIDTH, WIDTH)))
@@ -104,6 +115,7 @@ INSIDE = {
     "ScaleROPE": ("Flux", lambda: {"scale_x": 2.0}),
     "ZImageFunControlnet": ("ZImage", z_image_control),
     "QwenImageDiffsynthControlnet": ("QwenImage", qwen_control),
+    "AnimaLLLiteApply": ("Anima", lllite),
     "NAGuidance": ("Flux", dict),
 }
 AROUND = {
@@ -115,6 +127,10 @@ AROUND = {
     "UNetCrossAttentionMultiply": ("SD15", lambda: {"q": 1.5}),
     "EasyCache": ("SD3", lambda: {"reuse_threshold": 3.0, "start_percent": 0.0}),
     "LazyCache": ("SD3", lambda: {"reuse_threshold": 3.0, "start_percent": 0.0}),
+    "TorchCompileModel": ("SD3", lambda: {"backend": "eager"}),
+    "LoraModelLoader": ("SD15", lambda: {"lora": lora_for(tiny_model("SD15"))}),
+    "ModelMergeSimple": ("SD3", lambda: {"model2": with_lora(build("SD3")), "ratio": 0.5}),
+    "ChromaRadianceOptions": ("Radiance", dict),
     "Epsilon Scaling": ("SD15", dict),
     "SkipLayerGuidanceSD3": ("SD3", lambda: {"layers": "1", "start_percent": 0.0}),
     "SkipLayerGuidanceDiT": ("Flux", lambda: {"double_layers": "1", "start_percent": 0.0}),
@@ -130,9 +146,9 @@ _ON_SD3 = """ModelSamplingSD3 ModelSamplingAuraFlow ModelSamplingFlux ModelNoise
 ModelAttentionBackend DifferentialDiffusion Mahiro RenormCFG CFGZeroStar CFGNorm FreSca APG TCFG"""
 AROUND |= dict.fromkeys(_ON_SD3.split(), ("SD3", dict))
 NODES = INSIDE | AROUND
-# Video, audio and 3D; other families; weights alone (test_weights.py); a compiler or several cards.
-OTHERS = """Video|Wan|wan|LTXV|MiniMax|Temporal|ContextWindows|Splat|StableCascade|HiDreamO1
-|Radiance|AnimaLLLite|Lora|ModelMerge|TorchCompile|MultiGPU|SelectModelDevice"""
+# Video, audio and 3D; other families; other ways to load a LoRA or to merge; several cards.
+OTHERS = """Video|Wan|wan|LTXV|MiniMax|UNetTemporal|ContextWindows|Splat|StableCascade|HiDreamO1
+|LoraLoader|ModelMerge|MultiGPU|SelectModelDevice"""
 
 
 @torch.inference_mode()
@@ -143,9 +159,9 @@ def patched(name):
         model = random_models.build(
             "SDXL", TINY["SDXL"][1] | {"model_channels": 32, "channel_mult": [1, 2, 4]}
         )
-    elif name == "FluxKVCache":  # which changes the network's settings
+    elif re.search("KVCache|Lora|Merge", name):  # which change the network itself
         model = build(family)
-    return executed(node, model=model, **more())
+    return executed(node, **{"model1" if "Merge" in name else "model": model}, **more())
 
 
 def referring(name):
@@ -166,7 +182,9 @@ def test_no_stock_patch_is_left_out():
     assert [name for name in stock_nodes() if name not in NODES and not others.search(name)] == []
 
 
-@pytest.mark.parametrize("name", NODES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * ("Compile" in n)) for n in NODES]
+)
 def test_a_negligible_strength_is_stock(name):
     check_negligible(NODES[name][0], lambda: patched(name), referring(name))
 
@@ -345,3 +363,19 @@ def test_style_tokens_before_the_text_do_not_shift_the_words():
         during_sampling(m, conditioning, latent(model), read) for m in (model, tiny_model("Flux"))
     )
     assert distance(styled, alone) < 0.02
+
+
+@pytest.mark.slow
+def test_regions_do_not_make_a_compiled_model_compile_again():
+    def graphs(strength):
+        torch.compiler.reset()
+        found = []
+        model = executed(
+            stock_node("TorchCompileModel"),
+            model=tiny_model("SD3"),
+            backend=lambda graph, *_, **__: found.append(graph) or graph.forward,
+        )
+        stock(inputs("SD3", model=model, positive=with_regions("SD3", strength), steps=8, cfg=1.0))
+        return len(found)
+
+    assert 0 < graphs(1.0) <= graphs(0.0)

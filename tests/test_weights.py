@@ -58,8 +58,8 @@ def lora_for(model):
 
 
 @torch.inference_mode()
-def with_lora(model):
-    return comfy.sd.load_lora_for_models(model, None, lora_for(model), 1.0, 0.0)[0]
+def with_lora(model, shaped_as=None):
+    return comfy.sd.load_lora_for_models(model, None, lora_for(shaped_as or model), 1.0, 0.0)[0]
 
 
 @pytest.fixture

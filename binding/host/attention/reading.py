@@ -19,7 +19,7 @@ from ..state import Snapshot
 from ..types import Cond, Executor, Options, Patcher
 from .calls import ModelCall
 from .kernels import Backend
-from .passing import options_passed
+from .reaching import reachable
 from .taps import Attention, Tap, tapped
 
 KEY = "semantic_binding"  # of the pack's wrappers
@@ -146,7 +146,7 @@ class ReadingPass:
         options = args[5]
         options["enable_teacache"] = False  # which that pack's own wrapper has just set
         options["qwen_image21_cache"] = {"device": "off"}  # which is kept inside the blocks
-        with options_passed(self.architecture, options):
+        with reachable(self.architecture, options):
             return executor(*args, **kwargs)
 
 

@@ -18,7 +18,7 @@ from torch.nn import functional as F
 from torch.nn.grad import conv2d_input, conv3d_input
 from torch.utils.checkpoint import checkpoint
 
-from ..attention.passing import replaced_methods
+from ..attention.reaching import replaced_methods
 from ..refusal import NoGradient, is_out_of_memory
 from ..swap import swapped
 from .foreign import call_foreign

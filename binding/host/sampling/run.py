@@ -16,7 +16,7 @@ from comfy.samplers import Sampler
 from torch import Tensor
 
 from ..attention.calls import ModelCall
-from ..attention.passing import options_passed
+from ..attention.reaching import reachable
 from ..attention.reading import KEY, ReadingPass
 from ..attention.taps import Tap, tapped
 from ..autograd.footprint import Footprint
@@ -173,7 +173,7 @@ class Run:
             call = ModelCall(architecture, x, sigma, c, self.family.pads_left)
             if taps := self.taps(call):
                 c["transformer_options"] = copy_nested_dicts(options)
-                with tapped(call, taps), options_passed(architecture, call.options):
+                with tapped(call, taps), reachable(architecture, call.options):
                     return executor(x, sigma, concat, text, control, call.options, **more)
         return executor(x, sigma, concat, text, control, options, **more)
 

@@ -1,4 +1,4 @@
-"""Handing the transformer options to modules whose caller leaves them out."""
+"""Making sure that a model call reaches its taps, whatever else has been done to the network."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -7,6 +7,7 @@ from functools import partial
 from types import FunctionType
 from typing import Any
 
+import torch
 from torch import nn
 
 from ..models.architecture import Architecture
@@ -24,12 +25,14 @@ def replaced_methods(module: nn.Module) -> list[str]:
 
 
 @contextmanager
-def options_passed(architecture: Architecture, options: Options) -> Iterator[None]:
+def reachable(architecture: Architecture, options: Options) -> Iterator[None]:
     """Packs such as TeaCache swap in a copy of an old loop over the blocks, which passes none.
 
     Only the attention override is handed on. The other patches stay off, as they are in stock.
     """
     with ExitStack() as stack:
+        if hasattr(torch.compiler, "set_stance"):  # a compiled model would compile anew each call
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
         if replaced_methods(architecture.network) and OVERRIDE in options:
             own = {OVERRIDE: options[OVERRIDE]}
             for module in (site.module for site in architecture.sites):
