@@ -138,6 +138,7 @@ class Part:
         self.read_at: float | None = None  # the noise level of the last maps
         self.acted_at: set[float] = set()
         self.has_misfit = False
+        self.has_loras = False  # with regions
         self.is_reading_apart = False  # the site's layers are given `apart` at this moment
 
     def fact(self, sigmas: list[float]) -> object:
@@ -252,7 +253,8 @@ class _Sharing(Tap):
         cfg = self._method.run.cfg
         both = state.shares.new_zeros(2, self._batch, *state.shares.shape[1:])
         both[0, self._rows] = regions.gains(state, self._method.gains, cfg)
-        both[1, self._rows] = regions.blend(state.shares, cfg)
+        # A LoRA has learnt its character alone, so nothing more may speak for a single figure.
+        both[1, self._rows] = regions.blend(state.shares, 1 if self._part.has_loras else cfg)
         gains, weights = self._method.strength * both.flatten(3)
         return Bias(gains, self._words), weights
 

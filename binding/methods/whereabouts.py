@@ -47,6 +47,8 @@ class Whereabouts:
         """`index` counts the run's prompts. Only the `needed` subjects' shares must be right."""
         self.cond, self.offset, self.part, self.size = cond, offset, part, area_of(cond, run.noise)
         self.follows = part if part and part.has_prior else None
+        if part:
+            part.has_loras = bool(needed)
         self._level: float | None = None
         self._where, self._cast = Where.REGION, prepared.cast
         paused = paused_for(run, prepared)
