@@ -4,8 +4,10 @@ Shapes: B batch, L LoRAs, M subjects whose LoRAs have a region, h x w positions,
 docs/characters.md explains the rules.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -28,6 +30,10 @@ from .regions import RegionsRequest
 from .sharing import NoRegions, Prepared, start_regions
 from .whereabouts import Where, Whereabouts
 
+# Of the way from noise to picture. A LoRA has learnt its character alone, and in the steps that
+# lay out the figures it would drop the others.
+_LAYOUT = 0.25
+
 
 @dataclass(frozen=True, eq=False)
 class Lora:
@@ -47,6 +53,7 @@ class Lora:
 class Applied:
     lora: Lora
     where: Where
+    waited: int = 0  # steps
     layers: int = 0
     without_positions: int = 0  # of those
     not_run: int = 0  # further layers, which the model did not call
@@ -123,12 +130,18 @@ class _Loras(Method):
         self._negatives = [c for name in lists if "negative" in name for c in lists[name] or ()]
         self._positives = run.conds(*(name for name in lists if "negative" not in name))
         self._is_tiled = False
+        sigmas, laid_out = run.sigmas.tolist(), 0.99 * run.sampling.percent_to_sigma(_LAYOUT)
+        waits = bool(regional and prompts[0].follows and len(members) > 1)
+        self._waited = waits * sum(end >= laid_out for end in sigmas[1:])
+        self._start = 1.0001 * sigmas[self._waited] if self._waited else math.inf
+        self._waits_wholly = not any(lora.least for lora in loras)
 
     def taps(self, call: ModelCall) -> Sequence[Tap]:
         level, size = self._run.noise_level(call), call.inputs.size
-        if not (takers := [*self._takers(call, level)]):
+        is_on, takers = level <= self._start, [*self._takers(call, level)]
+        if not takers or (self._waits_wholly and not is_on):
             return ()
-        least, span = self._least[:, None], (self._most - self._least)[:, None]
+        least, span = self._least[:, None], is_on * (self._most - self._least)[:, None]
         sizes = (size, (call.inputs.tokens,), ())
         reach = Reach(*(least.new_zeros(len(call.x), len(least), *each) for each in sizes))
         shields = []
@@ -148,7 +161,9 @@ class _Loras(Method):
                 gains = torch.zeros_like(reach.image)
                 gains[rows] = self._rival * (2 * shares - 1).clamp_max(0)
                 shields.append(Shielding(call, gains[:, self._leading], words[self._leading]))
-        adding = Adding(call, self._additions, reach, self._other_text)
+        adding = Adding(call, self._additions, reach, partial(self._other_text, is_on))
+        if not is_on:
+            return [adding]
         if call.architecture.takes_other_text and self._leading:
             return [adding, self._rereading(call, adding, reach, takers)]
         return [adding, *shields]
@@ -167,9 +182,10 @@ class _Loras(Method):
         )
         return Rereading(call, adding, texts, weights, inside.movedim(-1, 1)[:, self._leading])
 
-    def _other_text(self) -> Tensor | None:
+    def _other_text(self, is_on: bool) -> Tensor | None:
         """A subject's own encoding counts as its words."""
-        return next((w for part, w in self._apart.items() if part.is_reading_apart), None)
+        own = next((w for part, w in self._apart.items() if part.is_reading_apart), None)
+        return own if is_on or own is None else self._least
 
     def _takers(self, call: ModelCall, level: float) -> Iterator[_Taker]:
         """A negative must differ from the positives in its words alone, so it gets their mean."""
@@ -187,15 +203,16 @@ class _Loras(Method):
         additions = self._additions
         for at, lora in enumerate(self._request.loras):
             layers, where = additions.layers[at], self._prompts[0].where(lora.member)
-            ran = layers & additions.ran
+            ran, waited = layers & additions.ran, 0 if lora.is_even else self._waited
             if layers and not ran:
                 where = Where.NOWHERE
             elif lora.is_even:
                 where = Where.EVERYWHERE
             elif self._is_tiled and where is not Where.EVERYWHERE:
                 where = Where.MIXED
-            counts = len(ran), len(ran & additions.without_positions), len(layers - ran)
-            self._run.record(self._request, Applied(lora, where, *counts, additions.unused[at]))
+            not_run = len(layers - ran) if waited < len(self._run.sigmas) - 1 else 0
+            counts = len(ran), len(ran & additions.without_positions), not_run, additions.unused[at]
+            self._run.record(self._request, Applied(lora, where, waited, *counts))
 
 
 def _is_active(cond: Cond, level: float) -> bool:

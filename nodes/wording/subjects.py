@@ -36,6 +36,9 @@ def _applied(fact: Applied) -> Iterator[str]:
     lora, is_for_model = fact.lora, fact.layers or fact.where is Where.NOWHERE
     how = _WHERE[fact.where] if is_for_model else "changes only the text encoder"
     yield f"{lora.file.name}, for {lora.member + 1}. {lora.subject}, {how}."
+    if fact.waited:
+        steps = "1 step" if fact.waited == 1 else f"{fact.waited} steps"
+        yield f"It waited for {steps}, while the figures found their places."
     if fact.without_positions and fact.where is not Where.EVERYWHERE:
         count = f"{fact.without_positions} of its {fact.layers} layers"
         yield f"{count} cannot be kept to a region, and were left out."
