@@ -1,5 +1,7 @@
 """Random LoRA files for the tiny models, under the names that trainers give their layers."""
 
+from functools import cache
+
 import comfy.lora
 import comfy.sd
 import torch
@@ -33,6 +35,7 @@ def layers_of(module, names, wanted):
     return dict(found.values())
 
 
+@cache
 def model_layers(family, layout):
     """kohya joins the host's own names with underscores. diffusers keeps q, k and v apart."""
     model = tiny_model(family).model
@@ -42,6 +45,7 @@ def model_layers(family, layout):
     return found or layers_of(model, names, lambda name: name.startswith("diffusion_model."))
 
 
+@cache
 def text_layers(family, layout):
     encoders = tiny_clip(family).cond_stage_model
     names = comfy.lora.model_lora_keys_clip(encoders, {})
@@ -79,15 +83,18 @@ def bound(family, options, edits=SUBJECTS, strength=1.0, clip=None, annotate=Non
 
 def arguments(family, options, edits=SUBJECTS, size=(10, 14), **changes):
     """The KSampler's inputs. The empty negative is encoded without any LoRA."""
-    given = inputs(family, size, steps=2, negative=plain(tiny_clip(family)))
+    given = inputs(family, size, steps=1, negative=plain(tiny_clip(family)))
     return given | {"positive": bound(family, options, edits)} | changes
 
 
 @torch.inference_mode()
-def with_stock_loader(
-    family, file, strength=1.0, edits=SUBJECTS, options=(), model=None, **changes
-):
-    pair = (model or tiny_model(family), tiny_clip(family))
-    model, clip = comfy.sd.load_lora_for_models(*pair, file.tensors, strength, strength)
-    positive = bound(family, options, edits, clip=clip)
-    return arguments(family, (), model=model, positive=positive, **changes)
+def with_stock_loader(family, files, strength=1.0, edits=SUBJECTS, options=()):
+    model, clip = tiny_model(family), tiny_clip(family)
+    for file in files if isinstance(files, list) else [files]:
+        model, clip = comfy.sd.load_lora_for_models(model, clip, file.tensors, strength, strength)
+    return arguments(family, (), model=model, positive=bound(family, options, edits, clip=clip))
+
+
+def half(size):
+    """A mask of the left half."""
+    return (torch.arange(size[1]) < size[1] / 2).float().expand(size)

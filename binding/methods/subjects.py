@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from ..errors import BindingError
+from ..guidance.targets import Targets
 from ..host.lora.files import LoraFile, Patches, clip_with
 from ..host.sampling.joining import conditioning_with
 from ..host.sampling.method import Listener
@@ -89,7 +90,8 @@ def bind_subjects(
         apart = {c: [] if why else encode_apart(c, spec, subjects) for c in dict.fromkeys(clips)}
         own = [apart[c][m] for m, c in enumerate(clips) if apart[c]]
         made.append(Prepared(replace(cast, members=tuple(members)), own))
-        return bindings.carrying(request, made[0])
+        targets = _placed(bindings.targets, {at for m in masks for at in cast.members[m].noun})
+        return replace(bindings, targets=targets).carrying(request, made[0])
 
     is_chunked = annotate is None and not why and strength > 0 and is_parted_by_break(spec)
     encoded = encode(clip, spec, annotate, is_chunked, prepare)
@@ -109,3 +111,13 @@ def _masks(chosen: list[tuple[int, Option]], names: list[str]) -> dict[int, Tens
                 "name another subject in one of the Subject Options nodes."
             )
     return masks
+
+
+def _placed(targets: Targets, nouns: set[int]) -> Targets:
+    """R-Bind must not pull the subjects with these token positions out of their masks."""
+    masked = {
+        entity
+        for entity in targets.owners.values()
+        if any(nouns.intersection(word.positions) for word in targets.entities[entity])
+    }
+    return replace(targets, placed=targets.placed | masked)

@@ -18,7 +18,7 @@ _FIXED = {
     NoRegions.NO_SUBJECT: "No regions: no subject was found, so the prompt is encoded as usual.",
     NoRegions.ONE_SUBJECT: "No regions: one subject with no place needs none.",
     NoRegions.SECOND_PASS: "No regions: this run starts from a picture with the noise of denoise "
-    "0.6 or less, so it is left as it is.",
+    "0.6 or less, so its layout is left as it is.",
     NoRegions.TOO_LATE: "No regions: this run starts after the layout and colours are settled.",
     NoRegions.NOT_POSITIVE: "No regions: the sampler got this prompt only as its negative.",
     NoRegions.BOUND_AGAIN: "No regions: a later node has bound the prompt again. Connect Bind "

@@ -36,7 +36,7 @@ def _applied(fact: Applied) -> Iterator[str]:
     lora, is_for_model = fact.lora, fact.layers or fact.where is Where.NOWHERE
     how = _WHERE[fact.where] if is_for_model else "changes only the text encoder"
     yield f"{lora.file.name}, for {lora.member + 1}. {lora.subject}, {how}."
-    if fact.waited:
+    if fact.waited and is_for_model:
         steps = "1 step" if fact.waited == 1 else f"{fact.waited} steps"
         yield f"It waited for {steps}, while the figures found their places."
     if fact.without_positions and fact.where is not Where.EVERYWHERE:
@@ -48,7 +48,7 @@ def _applied(fact: Applied) -> Iterator[str]:
             "replaces the model's blocks can cause that."
         )
     if fact.unused:
-        yield f"{fact.unused} tensors of the file match nothing in this model."
+        yield f"Tensors of the file that match nothing here: {fact.unused}."
 
 
 def _found(fact: Found) -> str:
