@@ -95,7 +95,7 @@ def layer_inputs(family, given, change):
 
 @pytest.mark.parametrize(
     ("family", "references"),
-    [(family, False) for family in TINY if family not in (*UNETS, "Refiner", "HiDream")]
+    [(family, False) for family in TINY if "channel_mult" not in TINY[family][1]]
     + [(family, True) for family in ("Flux", "Flux2", "QwenImage")],
 )
 def test_a_layer_gets_the_lora_where_its_input_comes_from_the_mask_or_the_words(
@@ -248,7 +248,7 @@ def test_the_report_says_what_was_left_out(shown):
         Option("cube", LoraFile("a", lora_for("SD15").tensors | spare)),
         Option("ball", lora_for("SD15", only=lambda name: name.startswith("lora_te"))),
     ]
-    stock(arguments("SD15", options, BOXES, steps=4))
+    stock(arguments("SD15", options, BOXES, steps=5))
     layers = model_layers("SD15", "kohya")
     assert shown[0].splitlines()[-2:] == [
         "a, for 1. cube, acted in its region. It waited for 1 step, while the figures found their "

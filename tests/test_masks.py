@@ -51,7 +51,7 @@ def test_what_cannot_be_masked_is_named():
 
 
 def test_figures_in_a_busy_picture_are_clean_and_the_background_is_nobodys():
-    """Colours say nothing here, no word tells the two apart, and the maps have specks and a hole."""
+    """Colours say nothing, no word tells the two apart, and the maps have a speck and a hole."""
     generator, true = torch.Generator().manual_seed(0), torch.zeros(2, 32, 32)
     true[0, 4:30, 3:13] = true[1, 4:30, 19:29] = 1
     maps = true.sum(0) + 0.2 * torch.rand(2, 32, 32, generator=generator)

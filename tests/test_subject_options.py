@@ -247,8 +247,8 @@ def test_nothing_stays_on_the_model_or_in_memory(family, ending, monkeypatch):
     gc.disable()
     try:
         stock(a)
-    except ending or ():
-        ending = None
+    except BaseException as error:
+        ending = None if type(error) is ending else error
     finally:
         alive = [tensor for tensor in held if tensor() is not None]
         gc.enable()

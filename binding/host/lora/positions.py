@@ -17,6 +17,7 @@ from ..attention.calls import ModelCall
 
 _READS_TEXT = re.compile(
     r"txt|text|context|cap_|caption|instruct|add_._proj|to_add_out|cond_seq|y_embedder"
+    r"|\.w1[qkvo]$|mlpC"
     r"|(attn2|cross_attn|cross_attention)\.(to_[kv]|[kv]_proj)"
 )
 
@@ -72,6 +73,10 @@ class Positions:
         return None
 
     def _image(self, shape: torch.Size) -> Tensor | None:
+        if self._joint is not None and shape[0] > len(self._reach.image):  # a row for each patch
+            patches = self._joint[0][:, self._joint[1]].flatten(0, 1)
+            fits = shape[0] == len(patches)
+            return patches.view(shape[0], *[1] * (len(shape) - 1), -1) if fits else None
         if shape[0] != len(self._reach.image) or math.prod(shape[1:]) == 1:
             return None
         if len(shape) > 2:

@@ -71,7 +71,8 @@ class Rereading(Tap):
                 [x - made[0] + own for x in made[1:]]
                 for made, own in ((k, attention.k), (v, attention.v))
             )
-        left = 1 - sum(blend.weight for blend in attention.blends)
+        # The subjects' own encodings have taken the place of a part of the text.
+        left = 1 - sum(blend.weight for blend in attention.blends if not blend.is_aligned)
         inside = (left * share for share in self._inside(attention.layout.grid))
         return replace(attention, blends=(*attention.blends, *map(Blend, k, v, inside)))
 
