@@ -46,7 +46,7 @@ def test_updates_lower_the_loss(family, moves):
 
 @pytest.mark.parametrize(("steps", "updates"), [(1, 1), (2, 1), (4, 2), (8, 3)])
 def test_a_few_step_model_is_guided_in_its_first_steps(steps, updates, moves):
-    guided(inputs("Flux", steps=steps, cfg=1.0, size=(8, 8)), "balanced")
+    guided(inputs("Flux", steps=steps, cfg=1.0, size=(8, 8), scheduler="simple"), "balanced")
     assert [step for step, _ in moves] == list(range(updates))
 
 
