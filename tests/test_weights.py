@@ -7,7 +7,7 @@ import comfy.quant_ops
 import comfy.sd
 import pytest
 import torch
-from hosted import bound, distance, gradients, inputs, latent, stock
+from hosted import bound, distance, gradients, guided, inputs, latent, stock
 from neighbours import with_regions
 from semantic_binding.binding.errors import BindingError
 from semantic_binding.binding.host.autograd import weights
@@ -346,3 +346,16 @@ def test_weights_with_no_gradient_are_named_and_regions_still_act(says_its_size)
         for s in (1.0, 0.0)
     )
     assert distance(bound_, plain_) > 1e-3
+
+
+def test_a_run_on_weights_with_no_gradient_ends_and_says_so():
+    with torch.inference_mode():
+        model = build("QwenImage")
+        for module in [*model.model.diffusion_model.transformer_blocks.modules()]:
+            for name, layer in module.named_children():
+                if isinstance(layer, torch.nn.Linear):
+                    module.add_module(name, Packed(layer, says_its_size=False))
+    arguments = inputs("QwenImage", model=model, steps=2)
+    samples, report = guided(arguments)
+    assert "format of its own" in report
+    assert torch.equal(samples, stock(arguments))

@@ -115,6 +115,8 @@ def _per_token(block: Any) -> tuple[int, float]:
         for name, module in leaves.items()
         if hasattr(module, "in_features") and not _NOT_PER_TOKEN.search(name)
     ]
+    if not linears:  # packed into another pack's kernels, which have no gradient
+        return 0, 0
     hidden, width = narrowing = max(linears)  # the feed-forward's last layer
     streams = linears.count(narrowing)  # the text may have layers of its own
     outputs = [size / streams for _, size in linears]
