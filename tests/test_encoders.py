@@ -1,9 +1,6 @@
 """Binding a conditioning that another node has encoded."""
 
-import importlib.util
-import os
 from functools import partial
-from pathlib import Path
 
 import nodes
 import pytest
@@ -14,6 +11,7 @@ from hosted import bound, distance, gradients, inputs, latent, plain, stock
 from semantic_binding.binding.errors import BindingError
 from semantic_binding.binding.host.text.conditioning import KEY
 from semantic_binding.nodes.prompt import BindPrompt
+from test_packs import part_of
 from test_structure import structured
 from tiny import tiny_clip, tiny_model
 
@@ -162,11 +160,7 @@ def negpip(request):
     """SDXL's model and CLIP with NegPip."""
     encode, patch = _twice, lambda q, k, v, _: (q, k[:, ::2], v[:, 1::2])
     if "ppm" in request.param:
-        file = Path(os.environ.get("PACKS_DIR", ""), "ComfyUI-ppm/src/negpip/unet_negpip.py")
-        if not file.exists():
-            pytest.skip("PACKS_DIR has no ComfyUI-ppm")
-        found = importlib.util.spec_from_file_location("negpip", file)
-        found.loader.exec_module(module := importlib.util.module_from_spec(found))
+        module = part_of("ComfyUI-ppm", "src.negpip.unet_negpip")
         encode, patch = module.encode_token_weights_negpip, module.sdxl_attn2_negpip
     model, clip = tiny_model("SDXL").clone(), tiny_clip("SDXL").clone()
     model.set_model_attn2_patch(patch)
