@@ -119,4 +119,5 @@ def test_a_time_range_outside_the_window_is_reported(clip):
     arguments = inputs(positive=plain(clip) + late)
     samples, report = guided(arguments)
     assert torch.equal(samples, stock(arguments))
-    assert report.startswith("Not guided: the time range")
+    assert report.startswith("No updates")
+    assert "Check its time range" in report

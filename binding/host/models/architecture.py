@@ -14,9 +14,6 @@ from ..types import Options
 _Row = TypeVar("_Row")
 _TERM = re.compile(r"(?:([a-z]+)[ .]*)?(?:(\d{1,9})(?:\.(\d{1,9})| *- *(\d{1,9}) *(%)?)?)?")
 
-# Values kept for a backward pass, per token and channel of a block's input.
-KEPT_BY_RESIDUAL, KEPT_BY_TRANSFORMER = 6, 30
-
 Projection = Literal["to_k", "to_v"]
 
 
@@ -44,9 +41,6 @@ class Block(NamedTuple):
 
     module: nn.Module
     density: float  # its image tokens per latent position
-    text: int  # its text tokens, about
-    width: int
-    kept: int
 
 
 class Inputs(NamedTuple):

@@ -4,9 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from .architecture import KEPT_BY_TRANSFORMER, Architecture, Block
-
-_TEXT_TOKENS = 512
+from .architecture import Architecture, Block
 
 
 class Transformer(Architecture):
@@ -28,8 +26,4 @@ class Transformer(Architecture):
         return -(-size[-2] // self._patch), -(-size[-1] // self._patch)
 
     def blocks(self) -> Iterator[Block]:
-        text = 0 if self.is_cross else _TEXT_TOKENS
-        for _, _, block in self._blocks:
-            widths = [m.in_features for m in block.modules() if hasattr(m, "in_features")]
-            width = max(widths, key=widths.count)
-            yield Block(block, self._patch**-2, text, width, KEPT_BY_TRANSFORMER)
+        return (Block(block, self._patch**-2) for _, _, block in self._blocks)

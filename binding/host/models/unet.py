@@ -10,8 +10,6 @@ from torch import nn
 from ...guidance.maps import Layout
 from ..types import Options
 from .architecture import (
-    KEPT_BY_RESIDUAL,
-    KEPT_BY_TRANSFORMER,
     Architecture,
     Block,
     Inputs,
@@ -62,11 +60,8 @@ class UNet(Architecture):
             for module in block.modules():
                 if isinstance(module, (Downsample, Upsample)):
                     density *= 4 if isinstance(module, Upsample) else 0.25
-                elif isinstance(module, ResBlock):
-                    yield Block(module, density, 0, module.channels, KEPT_BY_RESIDUAL)
-                elif isinstance(module, BasicTransformerBlock):
-                    width = module.n_heads * module.d_head
-                    yield Block(module, density, 0, width, KEPT_BY_TRANSFORMER)
+                elif isinstance(module, (ResBlock, BasicTransformerBlock)):
+                    yield Block(module, density)
 
     def replaced(self, site: Site, options: Options) -> Any:
         slots = options.get("patches_replace", {}).get("attn2", {})
