@@ -146,9 +146,9 @@ _ON_SD3 = """ModelSamplingSD3 ModelSamplingAuraFlow ModelSamplingFlux ModelNoise
 ModelAttentionBackend DifferentialDiffusion Mahiro RenormCFG CFGZeroStar CFGNorm FreSca APG TCFG"""
 AROUND |= dict.fromkeys(_ON_SD3.split(), ("SD3", dict))
 NODES = INSIDE | AROUND
-# Video, audio and 3D; other families; other ways to load a LoRA or to merge; several cards.
+# Video, audio and 3D; other families; training; other LoRA loaders and merges; several cards.
 OTHERS = """Video|Wan|wan|LTXV|MiniMax|UNetTemporal|ContextWindows|Splat|StableCascade|HiDreamO1
-|LoraLoader|ModelMerge|MultiGPU|SelectModelDevice"""
+|LoraLoader|TrainLora|ModelMerge|MultiGPU|SelectModelDevice"""
 
 
 @torch.inference_mode()

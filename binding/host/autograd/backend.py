@@ -19,7 +19,7 @@ from .weights import recomputed
 _LOGITS = 2**25  # of one slice of the queries
 
 
-@host.wrap_attn  # type: ignore[untyped-decorator]
+@host.wrap_attn
 @wraps(host.attention_basic)
 def _sliced(q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Any = None, **more: Any) -> Tensor:
     # The host's plain attention, which upcasts where it must. No slice keeps its logits.
