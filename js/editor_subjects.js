@@ -43,7 +43,7 @@ export class SubjectsPage {
     if (subjects.length !== this.chips?.length) this.chosen = null;
     this.chips = subjects.map(({ text }, i) => {
       const chip = button(
-        `${i + 1} ${text}`,
+        `${i + 1}. ${text}`,
         `Give the selected words to "${text}", or choose its place`,
         () => this.press(i),
       );

@@ -6,7 +6,7 @@ import { addDisplay, setShown, watch } from "./widgets.js";
 const [WIDTH, HEIGHT, SPARE] = [300, 120, 20];
 const READERS = ["SemBindExtract", "SemBindLLMPrompt", "SemBindFromLLM"];
 // These always have something to say. The others get room only when they do.
-const TALKERS = [...READERS, "SemBindStructure", "SemBindRBind", "SemBindKSampler", "SemBindInspect"];
+const TALKERS = [...READERS, "SemBindStructure", "SemBindRBind", "SemBindKSampler", "SemBindInspect", "SemBindMasks"];
 const UNUSED =
   "Not used: no sampler received this node's result. Connect it to the sampler. " +
   "A node on the way, such as Conditioning (Concat), may have dropped it.";

@@ -125,7 +125,7 @@ def test_words_go_to_a_subject_a_new_one_or_the_scene_as_the_user_types(page):
     assert red == woman
     assert len({woman, man, dusk}) == 3
     drag(page, point(word(page, "red")), point(word(page, "dress")))
-    press(page, "2 man")
+    press(page, "2. man")
     owns(page, "man", "red dress a man in a blue suit")
     word(page, "blue").click()
     press(page, "Scene")
@@ -143,12 +143,12 @@ def test_the_canvas_has_the_pictures_shape_and_its_boxes_can_be_dragged(page):
     canvas, boxes = part(page, "canvas"), part(page, "box")
     expect(canvas).to_have_css("aspect-ratio", "2 / 1")
     assert point(boxes.nth(0))[0] < point(boxes.nth(1))[0]
-    press(page, "2 man")
+    press(page, "2. man")
     part(page, "options").get_by_label("Place").select_option("left")
     expect(boxes.nth(1)).to_have_css("left", "0px")
     drag(page, point(canvas, 0.6, 0.2), point(canvas, 0.9, 0.7))
     stores(page, r"dusk\n  \[box\] man: (59|6[01]), (19|2[01]), (89|9[01]), (69|7[01])$")
-    press(page, "2 man")
+    press(page, "2. man")
     drag(page, point(boxes.nth(1), 0.3, 0.3), point(canvas, -0.5, 1.5))
     stores(page, r"man: 0, \d+, (2[89]|3[012]), 100$")
     drag(page, point(boxes.nth(1).locator("div")), point(canvas, 1.2, 1.2))
@@ -215,7 +215,7 @@ def test_corrections_that_fit_are_kept_and_doubtful_lines_are_named(page):
     widget(page, "SemBindPrompt", "edits", "")
     write(page, "1girl, red hair, smile BREAK 1boy, blue hair, smile")
     word(page, "smile").first.click()
-    press(page, "2 1boy")
+    press(page, "2. 1boy")
     stores(page, "smile")
     write(page, "1girl, smile, hat, red hair BREAK 1boy, blue hair, scarf, smile")
     owns(page, "1girl", "1girl hat red hair")
@@ -284,9 +284,9 @@ def test_a_slow_reply_keeps_the_selection_and_the_next_click(page):
     page.route("**/semantic_binding/edit", lambda route: held.append(route), times=1)
     word(page, "red").click()
     with page.expect_request("**/semantic_binding/edit"):
-        press(page, "2 man")
+        press(page, "2. man")
     word(page, "dusk").click()
-    press(page, "2 man")
+    press(page, "2. man")
     word(page, "suit").click()
     held[0].continue_()
     owns(page, "man", "red a man in a blue suit dusk")
@@ -353,7 +353,7 @@ def test_bind_prompt_shows_a_linked_prompt_as_typed_or_after_a_run(page, server)
     expect(part(page, "note")).to_contain_text("Run the workflow")
     run(page, server)
     word(page, "dusk").click()
-    press(page, "2 man")
+    press(page, "2. man")
     owns(page, "man", "a man in a blue suit dusk")
 
 

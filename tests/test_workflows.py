@@ -7,6 +7,8 @@ from itertools import combinations, count
 import browser
 import pytest
 from browser import page, shared_page  # noqa: F401
+from PIL import Image
+from semantic_binding.binding.extract import extract
 from semantic_binding.lab import demo
 from semantic_binding.lab.server import ROOT
 from semantic_binding.lab.workflow import load_prompt
@@ -15,7 +17,7 @@ TEMPLATES = sorted((ROOT / "workflows").glob("*.json"))
 STORED = sorted((ROOT / "tests" / "stored" / "0.1.0").glob("*.json"))
 LOADERS = {"CheckpointLoaderSimple": None, "UNETLoader": 0, "CLIPLoader": 1, "VAELoader": 2}
 SEEDS = count()
-REPLY = json.dumps({"objects": {"coat": ["yellow"], "gull": ["grey"]}})
+REPLY = json.dumps({"objects": {"sailor": ["old"], "coat": ["yellow"], "gull": ["grey"]}})
 
 
 def each(*paths):
@@ -28,6 +30,7 @@ def info(server):
         for node in json.loads(path.read_bytes())["nodes"]:
             for model in node["properties"].get("models", []):
                 server.add_model(model["directory"], model["name"]).touch()
+    Image.new("RGB", (256, 256), "red").save(server.base / "input" / "example.png")
     return server.get("/object_info").json()
 
 
@@ -39,12 +42,15 @@ def read(path, info):
 
 
 @each(*TEMPLATES)
-def test_a_template_has_a_card_a_note_a_start_and_no_clutter(path):
+def test_a_template_has_a_card_a_note_a_start_no_clutter_and_work_to_do(path):
     workflow = json.loads(path.read_bytes())
     assert path.with_suffix(".jpg").exists()
     assert "Note" in {node["type"] for node in workflow["nodes"]}
     assert workflow["groups"][0]["title"].startswith("Start here")
     assert "null" not in path.read_text(encoding="utf-8").replace('"link": null', "")
+    readers = ("SemBindPrompt", "SemBindExtract", "SemBindLLMPrompt")
+    first = next(node for node in workflow["nodes"] if node["type"] in readers)
+    assert len(extract(first["widgets_values"][0]).subjects) > 1  # or it would show nothing
 
 
 @each(*TEMPLATES, *STORED, *demo.WORKFLOW.parent.glob("*.json"))
