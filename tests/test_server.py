@@ -18,7 +18,9 @@ RBIND_WORKFLOW = demo.WORKFLOW.with_name("proving_ground.json")
 STOCK = "model seed steps cfg sampler_name scheduler positive negative latent_image denoise"
 # Stored workflows rely on these. New inputs are optional and go last.
 INTERFACE = {
-    "SemBindPrompt": "clip text strength edits conditioning",
+    "SemBindPrompt": "clip text strength edits conditioning subjects",
+    "SemBindSubject": "subject lora_name strength mask subjects",
+    "SemBindMasks": "model conditioning latent subject",
     "SemBindExtract": "text extractor",
     "SemBindLLMPrompt": "text",
     "SemBindFromLLM": "text reply",
@@ -28,7 +30,7 @@ INTERFACE = {
     "SemBindRBind": "model preset strength settings",
     "SemBindKSampler": f"{STOCK} preset strength settings",
     "SemBindSettings": "focus_weight attribute_weight relation_weight direction_weight window "
-    "updates step step_rule layers noise_candidates",
+    "updates step step_rule layers noise_candidates part_weight count_weight",
     "SemBindInspect": "model conditioning latent image",
 }
 
