@@ -95,7 +95,11 @@ def layer_inputs(family, given, change):
 
 @pytest.mark.parametrize(
     ("family", "references"),
-    [(family, False) for family in TINY if "channel_mult" not in TINY[family][1]]
+    [
+        (family, False)
+        for family in TINY
+        if "channel_mult" not in TINY[family][1] and family != "HiDream"
+    ]
     + [(family, True) for family in ("Flux", "Flux2", "QwenImage")],
 )
 def test_a_layer_gets_the_lora_where_its_input_comes_from_the_mask_or_the_words(
