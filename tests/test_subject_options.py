@@ -191,7 +191,7 @@ def test_rbinds_gradient_passes_through_the_loras(family, kind):
     options = two(family) if kind == "lora" else [Option("cube", other_kind(kind, family))]
     options += [Option("cube", mask=half((4, 4)))]
     edits, model = f"cube: red\nball: crimson\n{SUBJECTS}", tiny_model(family)
-    x, positive = latent(model, size=(8, 8), seed=1), bound(family, options, edits)
+    x, positive = latent(model), bound(family, options, edits)
     with_loras = check_gradient(model, positive, x)
     assert distance(check_gradient(model, bound(family, options[-1:], edits), x), with_loras) > 0.01
     _, report = guided(arguments(family, [], positive=positive, steps=2))

@@ -15,9 +15,10 @@ from .cast import Look
 
 SIDE = 64  # figures are found on a grid of at most this
 _PEAK = 0.04  # the share of the picture that counts as a word's peak
+_USUAL = 0.25  # the quantile that counts as its background: figures may fill most of a picture
 _FIGURE = 0.4  # of the peak: attention above this marks a figure
 # Two positions are alike within this share of the side, and of the picture's spread of colours.
-_NEAR, _ALIKE = 0.15, 0.5
+_NEAR, _ALIKE = 0.08, 0.5
 # A word's claim walks over the figures in steps of this length, and keeps returning to its start.
 _STEPS, _STEP, _RETURN = 16, 0.04, 0.1
 _PRIOR = 0.02  # enough to decide between two subjects that no word tells apart
@@ -71,7 +72,7 @@ def enlarged(figures: Tensor, size: tuple[int, int]) -> Tensor:
 def _heat(maps: Tensor) -> Tensor:
     """From 0 at a word's usual level to 1 at its peak. A word that looks everywhere counts less."""
     flat = maps.flatten(1)
-    usual = flat.median(1).values[:, None, None]
+    usual = flat.quantile(_USUAL, 1)[:, None, None]
     peak = flat.topk(max(round(_PEAK * flat.shape[1]), 1)).values.mean(1)[:, None, None]
     contrast = 1 - usual / peak
     return ((maps - usual) / (peak - usual + 1e-9)).clamp(0, 1) * contrast / (contrast.max() + 1e-9)
