@@ -121,7 +121,7 @@ def test_a_run_equals_algorithm_1_on_a_model_that_predicts_the_clean_image(groun
 def test_the_updates_alone_give_a_clear_gain(name, kind, gain):
     loaded = models.load(name)
     without, with_ = (
-        quality.measure(loaded, m, None, world_of(name).captions(kind, 3, True), True)
+        quality.measure(loaded, m, None, world_of(name).captions(kind, 5, True), True)
         for m in ("plain", "updates")
     )
     assert with_["right"] > without["right"] + gain
