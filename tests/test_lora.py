@@ -4,15 +4,16 @@ import re
 
 import pytest
 import torch
-from hosted import distance, latent, stock
+from hosted import distance, latent, plain, stock
 from loras import ONE, arguments, bound, half, lora_for, model_layers, with_stock_loader
 from semantic_binding.binding.errors import BindingError
 from semantic_binding.binding.host.lora.files import LoraFile
 from semantic_binding.binding.host.lora.positions import Positions
 from semantic_binding.binding.host.text.conditioning import KEY
 from semantic_binding.binding.methods.subjects import Option
-from test_regions import BOXES
-from tiny import FAMILIES, TINY, UNETS, tiny_model
+from test_regions import BOXES, PROMPT, SUBJECTS
+from test_structure import structured
+from tiny import FAMILIES, TINY, UNETS, tiny_clip, tiny_model
 
 
 def assert_stock(actual, expected, without):
@@ -116,8 +117,8 @@ def test_a_layer_gets_the_lora_where_its_input_comes_from_the_mask_or_the_words(
     monkeypatch.setattr(Positions, "__call__", recording)
     options = [Option("cube", lora_for(family, text=False), 1.0, half(size))]
     given = arguments(family, options, size=size, cfg=1.0)
-    plain = arguments(family, [], ONE, size=size, cfg=1.0)
-    for each in (given, plain) if references else ():
+    unbound = arguments(family, [], ONE, size=size, cfg=1.0)
+    for each in (given, unbound) if references else ():
         each["positive"][0][1]["reference_latents"] = [latent(given["model"], size=(4, 6))]
     stock(given)
     ((tensor, extra),) = given["positive"]
@@ -128,7 +129,7 @@ def test_a_layer_gets_the_lora_where_its_input_comes_from_the_mask_or_the_words(
         x[..., : size[1] // 2] += 1
         text[:, [at - from_end for at in prepared.cast.members[0].words]] *= -1
 
-    before, after = (layer_inputs(family, plain, how) for how in (lambda *_: None, change))
+    before, after = (layer_inputs(family, unbound, how) for how in (lambda *_: None, change))
     reached = {name: (before[name] != after[name]).any(-1) for name in used if name in before}
     assert sum(found.any() for found in reached.values()) > len(used) / 3
     assert [name for name, found in reached.items() if not found.equal(used[name] > 0.5)] == []
@@ -167,6 +168,14 @@ def test_the_text_encoders_part_changes_its_subjects_words_alone(family):
     torch.testing.assert_close(tensor[:, words], loaded[:, words])
     torch.testing.assert_close(extra["pooled_output"], was["pooled_output"])
     assert bound(family, [Option("ball", file)], annotate=[[before, {}]])[0][0].equal(tensor)
+
+
+def test_a_text_encoders_part_is_refused_where_it_cannot_be_placed():
+    options, edits = [Option("ball", lora_for("SD15"), 3.0)], f"[a red cube]\n{SUBJECTS}"
+    with pytest.raises(BindingError, match="does not encode the prompt as the conditioning"):
+        structured("SD15", "values", conditioning=bound("SD15", options, edits))
+    with pytest.raises(BindingError, match="Disconnect `conditioning`"):
+        bound("SD15", options, annotate=plain(tiny_clip("SD15"), f"{PROMPT}, and more words"))
 
 
 def other_kind(kind, family):

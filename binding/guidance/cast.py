@@ -167,7 +167,8 @@ class Prior:
 
     def _within(self, mask: Tensor) -> Tensor:
         """The distance at which a stated cue gives the mask's value as the share."""
-        coarse = F.adaptive_avg_pool2d(mask[None], self._at.shape[1:])[0]
+        _, height, width = self._at.shape
+        coarse = F.adaptive_avg_pool2d(mask[None], (height, width))[0]
         return coarse.logit().clamp(-20, 20) / STATED
 
     def _anchors_along(self, axis: int) -> list[float]:

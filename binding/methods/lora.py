@@ -172,8 +172,10 @@ class _Loras(Method):
         self, call: ModelCall, adding: Adding, reach: Reach, takers: list[_Taker]
     ) -> Tap:
         texts = call.c["c_crossattn"].repeat(1 + len(self._leading), 1, 1, 1)
-        for prompt, rows, _, is_own in takers if self._changes is not None else ():
-            changes = call.over_text(prompt.cond, self._changes, prompt.offset) if is_own else None
+        for prompt, rows, _, is_own in takers:
+            if self._changes is None or not is_own:
+                continue
+            changes = call.over_text(prompt.cond, self._changes, prompt.offset)
             texts[1:, rows] += 0 if changes is None else changes.mT[:, None].to(texts)
         weights = reach.text.mT.repeat(len(texts), 1, 1, 1)
         weights[1:] = self._by_region[:, None, None]

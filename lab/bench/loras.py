@@ -55,16 +55,17 @@ def _check(report: Any, request: Any) -> None:
 
 def _positives(model: Any) -> dict[str, Any]:
     files, extra = [_random_lora(model) for _ in range(2)], {"pooled_output": torch.randn(1, 1280)}
-    plain, *others = ([text, extra] for text in torch.randn(5, 1, 77, 2048))
+    texts = torch.randn(5, 1, 77, 2048)
+    plain, *others = ([text, extra] for text in texts)
     loras = (Lora(at, "", LoraFile("", file), 1.0, 0.0, 1.0) for at, file in enumerate(files))
     request = LorasRequest(1.0, tuple(loras), None, listener=_check)
     prepared = Prepared(_CAST, others[:2], [plain, *others[2:]])
-    bindings = Bindings(Spec(""), Targets(), (), plain[0], "").carrying(request, prepared)
+    bindings = Bindings(Spec(""), Targets(), (), texts[0], "").carrying(request, prepared)
     hooked = []
     for file, own, half in zip(files, others, torch.eye(2)[:, None, None], strict=False):
         hooks = comfy.hooks.create_hook_lora(file, 1.0, 0.0)
         hooked += comfy.hooks.set_conds_props([[own]], 1.0, "default", half, hooks)[0]
-    bound = conditioning_with([[plain[0], extra | {KEY: (bindings,)}]], request)
+    bound = conditioning_with([[texts[0], extra | {KEY: (bindings,)}]], request)
     return {"plain": [plain], "subject_options": bound, "hooks": hooked}
 
 

@@ -94,8 +94,8 @@ class Additions:
                 self.layers.append({_layer_of(target) for target in patches})
                 self.unused.append(len(rest.tensors))
             while found:
-                (name, *stretches), terms = found.popitem()
-                self._additions[name].append(_Addition(*stretches, terms))
+                (name, inputs, outputs), terms = found.popitem()
+                self._additions[name].append(_Addition(inputs, outputs, terms))
 
     @contextmanager
     def added(self, network: nn.Module, weights: Weights) -> Iterator[None]:
