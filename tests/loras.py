@@ -82,8 +82,8 @@ def bound(family, options, edits=SUBJECTS, strength=1.0, clip=None, annotate=Non
 
 
 def arguments(family, options, edits=SUBJECTS, size=(10, 14), **changes):
-    """The KSampler's inputs. The empty negative is encoded without any LoRA."""
-    given = inputs(family, size, steps=1, negative=plain(tiny_clip(family)))
+    """The KSampler's inputs. The negative is encoded without any LoRA."""
+    given = inputs(family, size, steps=1, negative=plain(tiny_clip(family), "blurry"))
     return given | {"positive": bound(family, options, edits)} | changes
 
 

@@ -131,6 +131,7 @@ def test_a_layer_gets_the_lora_where_its_input_comes_from_the_mask_or_the_words(
 
     before, after = (layer_inputs(family, unbound, how) for how in (lambda *_: None, change))
     reached = {name: (before[name] != after[name]).any(-1) for name in used if name in before}
+    reached.pop("input_proj", None)  # Ideogram gives it zeros for the text, and drops that result
     assert sum(found.any() for found in reached.values()) > len(used) / 3
     assert [name for name, found in reached.items() if not found.equal(used[name] > 0.5)] == []
 

@@ -16,9 +16,8 @@ from ...guidance.regions import resized
 from ..attention.calls import ModelCall
 
 _READS_TEXT = re.compile(
-    r"txt|text|context|cap_|caption|instruct|add_._proj|to_add_out|cond_seq|y_embedder"
-    r"|\.w1[qkvo]$|mlpC"
-    r"|(attn2|cross_attn|cross_attention)\.(to_[kv]|[kv]_proj)"
+    r"txt|text|cap_|caption|(?<!img_)instruct|add_._proj|to_add_out|cond_seq|llm_cond|y_embedder"
+    r"|\.w1[qkvo]$|mlpC|_y\b|(attn2|cross_attn|cross_attention)\.(to_[kv]|[kv]_proj)"
 )
 
 
