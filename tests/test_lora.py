@@ -131,7 +131,9 @@ def test_a_layer_gets_the_lora_where_its_input_comes_from_the_mask_or_the_words(
 
     before, after = (layer_inputs(family, unbound, how) for how in (lambda *_: None, change))
     reached = {name: (before[name] != after[name]).any(-1) for name in used if name in before}
-    reached.pop("input_proj", None)  # Ideogram gives it zeros for the text, and drops that result
+    # Ideogram drops the first's result for the text. PixelDiT runs the others in pieces.
+    for name in ("input_proj", "pixel_blocks.0.mlp.fc1", "pixel_blocks.0.mlp.fc2"):
+        reached.pop(name, None)
     assert sum(found.any() for found in reached.values()) > len(used) / 3
     assert [name for name, found in reached.items() if not found.equal(used[name] > 0.5)] == []
 
