@@ -1,5 +1,7 @@
 """Bind Prompt on every family's tiny model."""
 
+import re
+
 import comfy.cldm.cldm
 import comfy.controlnet
 import comfy.ldm.modules.attention as host
@@ -396,3 +398,18 @@ def test_the_report_counts_the_steps_in_which_regions_acted(until, sampler, step
     (early,) = nodes.ConditioningSetTimestepRange().set_range(arguments["positive"], 0, until)
     stock(arguments | {"positive": early + arguments["negative"]})
     assert shown[0].startswith(f"Regions acted in {steps} of 5 steps.")
+
+
+@pytest.mark.parametrize(
+    ("place", "how"), [("", "where the model|not tell|no clear"), ("left", "its place")]
+)
+def test_a_reference_image_takes_the_place_of_the_order_of_mention(place, how, shown):
+    edits = "[subject] cat: red\n[subject] dog: blue" + f"\n[place] cat: {place}" * bool(place)
+    a = inputs("Flux", positive=bind("Flux", edits, prompt="a red cat and a blue dog"), steps=2)
+    reference = {"reference_latents": [latent(a["model"])]}
+    stock(a | {"positive": node_helpers.conditioning_set_values(a["positive"], reference)})
+    stock(a)
+    referring, alone = shown
+    assert "order of mention" not in referring
+    assert re.search(how, referring)
+    assert ("order of mention" in alone) == (not place)

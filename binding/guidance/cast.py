@@ -71,6 +71,7 @@ class Cast:
     members: tuple[Member, ...]
     links: tuple[Link, ...] = ()
     looks: tuple[Look, ...] = ()
+    is_ordered: bool = True  # the order of mention may lay the members out
 
     def with_rest(self) -> "Cast":
         """With a member for nobody, if the cues leave a part of the picture to no one."""
@@ -143,7 +144,7 @@ class Prior:
             if direction:
                 way = torch.tensor(direction)
                 return Cue.RELATION, self._between(a, b, way if subject == a else -way)
-        if links and not cast.are_twins(a, b):
+        if not cast.is_ordered or (links and not cast.are_twins(a, b)):
             return Cue.NONE, torch.zeros_like(self._at[0])
         is_left = self._anchors[a, 1] < self._anchors[b, 1]
         return Cue.ORDER, self._between(a, b, torch.tensor([0, -1 if is_left else 1]))

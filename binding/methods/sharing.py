@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 import torch
@@ -122,7 +122,9 @@ class Part:
         self, run: Run, cond: Cond, offset: int, prepared: Prepared, has_prior: bool
     ) -> None:
         self.cond, self.offset, self.has_prior = cond, offset, has_prior
-        cast, device = prepared.cast, run.noise.device
+        # An edit model takes its layout from the reference image, where anyone may stand first.
+        cast = replace(prepared.cast, is_ordered=not cond.get("reference_latents"))
+        device = run.noise.device
         self.size = area_of(cond, run.noise)
         self.cast = cast.with_rest() if has_prior else cast.in_picture(self.size)
         self.regions = Regions(self.cast, self.size, has_prior, device)
