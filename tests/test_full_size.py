@@ -53,7 +53,7 @@ def test_a_guided_step(name, config, widths, side, grids, monkeypatch):
         model = random_models.build(name, config)
     text, extra = torch.randn(1, 77, widths[0]), {"pooled_output": torch.randn(1, widths[1])}
     red, cube = (Word("red", (2,)),), (Word("cube", (3,)),)
-    bindings = Bindings(Spec(""), Targets((cube,), ((0, red),)), (), text)
+    bindings = Bindings(Spec(""), Targets((cube,), ((0, red),)), (), text, "")
     arguments = {
         **{"model": model, "seed": 0, "steps": 1, "cfg": 1.0, "denoise": 1.0},
         **{"sampler_name": "euler", "scheduler": "normal"},

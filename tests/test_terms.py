@@ -128,6 +128,9 @@ def test_what_is_aimed_at():
     assert "relation" not in aims("a man riding next to a woman")
     assert aims("cats and a dog")["focus"] == ["one dog"]
     assert "forest" not in str(aims(f"{COUPLE}, in a green forest"))
+    in_forest = aims("a woman in a red dress, in a green forest", "forest: green")
+    assert in_forest["focus"] == ["one woman"]
+    assert "forest: green" in in_forest["attribute"]
     by_hand = aims("ein roter Würfel neben einer blauen Kugel", "Würfel: roter\nKugel: blauen")
     assert {"Würfel: roter", "Kugel: blauen"} <= {*by_hand["attribute"]}
 
@@ -138,7 +141,7 @@ _WORDS = "a two red blue cat dogs woman hat hair wearing riding left of on and ,
 @given(st.lists(st.sampled_from(_WORDS), min_size=1, max_size=16), st.integers(1, 20))
 @settings(max_examples=40)
 def test_any_prompt_and_grid_give_a_finite_loss_and_gradient(words, side):
-    loss, _ = objective(f"a horse and a ball, {' '.join(words)}", "horse\nball")
+    loss, _ = objective(f"a tall horse and a ball, {' '.join(words)}", "horse: tall\nball")
     assume(loss.terms)
     attention = torch.rand(2, side, 3, 77, generator=torch.manual_seed(side)) ** 40
     total, parts = loss(attention.requires_grad_())

@@ -119,7 +119,8 @@ def test_the_report_names_only_what_acted():
     samples, report = guided(a, "fast", weights={"focus": 0, "attribute": 0, "direction": 0})
     assert torch.equal(samples, stock(a))
     assert "has a weight of 0" in report
-    assert "Focus" not in guided(a, "fast", weights={"focus": 0})[1]
+    assert "Direction" in guided(a, "fast")[1]
+    assert "Direction" not in guided(a, "fast", weights={"direction": 0})[1]
     assert "Step: up to 2% of the noise, from the preset." in guided(a, "fast")[1]
     assert "Step: a length of 1, from R-Bind Settings." in guided(a, step=Step("length", 1))[1]
     assert guided(inputs(denoise=0.0))[1] == "Not guided: the run has no steps."

@@ -53,6 +53,8 @@ def _with_subjects(targets: Targets, spec: Spec, entities: list[Span]) -> Target
             owners |= dict.fromkeys(own, heads[-1])
             subjects[heads[-1]] = subject
     plural = (head for head in owners.values() if _PLURAL.search(spec.text(entities[head])))
-    counts = dict.fromkeys(plural) | {at: s.count for at, s in subjects.items() if s.count > 1}
+    # What was bound by hand may be a sky or a forest, which must not be drawn into one blob.
+    unknown = (*plural, *(head for head in owners.values() if head not in subjects))
+    counts = dict.fromkeys(unknown) | {at: s.count for at, s in subjects.items() if s.count > 1}
     placed = frozenset(at for at, subject in subjects.items() if subject.place or subject.box)
     return replace(targets, owners=owners, counts=counts, placed=placed)
