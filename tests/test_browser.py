@@ -456,7 +456,7 @@ def test_search_finds_the_nodes_by_the_words_that_people_try(page, server):
     if "search_aliases" not in server.get("/object_info/KSampler").json()["KSampler"]:
         pytest.skip("this host's page searches only the names of nodes")
     browser.show(page, browser.BLANK)
-    page.mouse.dblclick(800, 500)
+    page.evaluate("app.extensionManager.command.execute('Workspace.SearchBox.Toggle')")
     box = page.get_by_role("dialog").get_by_role("combobox").first
     tried = dict.fromkeys(
         ["semantic binding", "attribute", "color", "regional", "text encode"], "Bind Prompt"

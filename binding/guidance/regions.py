@@ -68,7 +68,9 @@ class Regions:
         has_maps = has_noun[:, None] & has_noun & (self.cues < Cue.BOX)
         is_ordered = self.cues == Cue.ORDER
         self._can_differ = (has_maps & ~torch.tensor(twins)).to(device)
-        self._is_seeded = (has_maps & (self.cues != Cue.NONE)).to(device)
+        # With no order to start from, even a faint difference of the maps has to decide.
+        is_seeded = (self.cues != Cue.NONE) | (not cast.is_ordered)
+        self._is_seeded = (has_maps & is_seeded).to(device)
         self._stated = (STATED * (self.cues > Cue.ORDER)).to(device)
         self._first = (_ORDER * is_ordered).to(device)
         # A face says little about how far a figure reaches, so figures keep to their columns.
