@@ -398,9 +398,7 @@ def test_the_report_counts_the_steps_in_which_regions_acted(until, sampler, step
     assert shown[0].startswith(f"Regions acted in {steps} of 5 steps.")
 
 
-@pytest.mark.parametrize(
-    ("place", "how"), [("", "Regions acted"), ("left", "its place")]
-)
+@pytest.mark.parametrize(("place", "how"), [("", "Regions acted"), ("left", "its place")])
 def test_a_reference_image_takes_the_place_of_the_order_of_mention(place, how, shown):
     edits = "[subject] cat: red\n[subject] dog: blue" + f"\n[place] cat: {place}" * bool(place)
     a = inputs("Flux", positive=bind("Flux", edits, prompt="a red cat and a blue dog"), steps=2)
