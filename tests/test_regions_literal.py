@@ -8,7 +8,7 @@ from semantic_binding.binding.host.models import architecture_of
 from semantic_binding.binding.host.models.families import family_of
 from semantic_binding.binding.host.text.conditioning import KEY
 from semantic_binding.binding.methods import sharing
-from test_regions import PROMPT, bind
+from test_regions import PROMPT, SUBJECTS, bind
 from tiny import FAMILIES, UNETS, build, tiny_clip, tiny_model
 
 
@@ -74,7 +74,9 @@ def assert_literal(monkeypatch, family, model=None, more=None, tolerance=2e-5, s
         return changed
 
     monkeypatch.setattr(sharing._Sharing, "change", recording)
-    conditioning = bind(family)
+    # Beside a reference image, only stated places give the whole bias.
+    places = "\n[place] cube: left\n[place] ball: right" * ("reference_latents" in (more or {}))
+    conditioning = bind(family, SUBJECTS + places)
     positive, negative, unbound = (
         node_helpers.conditioning_set_values(c, more or {})
         for c in (
