@@ -65,7 +65,8 @@ def test_a_guided_step(name, config, widths, side, grids, monkeypatch):
         Reader, "read", lambda own, a, w: (read.append(a.layout.grid), add(own, a, w))
     )
     samples, report = guided(arguments, updates=1)
-    assert read == grids
+    # With little free memory, blocks run twice.
+    assert (read[: len(grids)] if "Memory was short" in report else read) == grids
     assert "skipped" not in report
     assert samples.isfinite().all()
     assert not torch.equal(samples, stock(arguments))

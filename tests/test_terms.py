@@ -128,7 +128,9 @@ def test_what_is_aimed_at():
     assert "relation" not in aims("a man riding next to a woman")
     assert aims("cats and a dog")["focus"] == ["one dog"]
     assert "forest" not in str(aims(f"{COUPLE}, in a green forest"))
-    in_forest = aims("a woman in a red dress, in a green forest", "forest: green")
+    in_forest = aims(
+        "a woman with long red hair in a blue dress, in a green forest", "forest: green"
+    )
     assert in_forest["focus"] == ["one woman"]
     assert "forest: green" in in_forest["attribute"]
     by_hand = aims("ein roter Würfel neben einer blauen Kugel", "Würfel: roter\nKugel: blauen")
