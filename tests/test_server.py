@@ -10,6 +10,7 @@ import zipfile
 import aiohttp
 import pytest
 from semantic_binding.lab import demo
+from semantic_binding.lab.bench import compbench
 from semantic_binding.lab.ground import characters
 from semantic_binding.lab.server import ROOT, ServerError, serve
 from semantic_binding.lab.workflow import load_prompt
@@ -211,3 +212,13 @@ def test_bind_prompt_with_a_linked_text_logs_its_report_and_follows_an_edit(serv
     assert "Bind Prompt: Regions acted" in (server.base / "server.log").read_text(encoding="utf-8")
     placed = characters.Caption.parse(text.replace("a cat", "a cat on the right"))
     assert sum(demo.shows(image, placed) for image in server.images(outputs["Guided picture"])) >= 3
+
+
+def test_compbench_can_run_bind_prompt(server):
+    settings = {"size": 256, "steps": 4, "cfg": 3.0, "checkpoint": ""}
+    pictures = set()
+    for method in ("plain", "regions", "balanced"):
+        graph = compbench.workflow(settings, "a red ring and a blue cross", method, 0)
+        graph["load"] = {"class_type": "SemBindGroundLoader", "inputs": {"name": "unet_grounded"}}
+        pictures.add(server.images(server.run(graph)["out"])[0].tobytes())
+    assert len(pictures) == 3

@@ -34,7 +34,7 @@ class Phrases:
 
 
 @dataclass(frozen=True, eq=False)
-class _Prepared:
+class PreparedPhrases:
     alone: Alone
     mode: str
     strength: float
@@ -151,7 +151,7 @@ def with_structure(
                 used = (
                     mode if mode != "auto" else "conjunction" if is_conjunction(spec) else "values"
                 )
-                structure = _Prepared(
+                structure = PreparedPhrases(
                     encode_phrases(clip, bindings, extra, phrases), used, strength
                 )
                 prepared.append(Phrases(used, [*map(spec.text, phrases)], len(spec.phrases)))

@@ -15,13 +15,13 @@ import torch
 from comfy.ldm.modules import attention
 
 from ...binding.guidance.presets import PRESETS, Settings
-from ...binding.guidance.structure import Structure, conjunction_structure, values_structure
 from ...binding.guidance.targets import Relation, Targets, Word
 from ...binding.host.attention import reading
 from ...binding.host.sampling.joining import conditioning_with
 from ...binding.host.text.conditioning import KEY, Bindings
+from ...binding.host.text.phrases import Alone
 from ...binding.methods.rbind import RBind, with_rbind
-from ...binding.methods.structure import StructureRequest
+from ...binding.methods.structure import PreparedPhrases, StructureRequest
 from ...binding.spec import Spec
 from ..random_models import FLUX, SD15, SDXL, build, mmdit
 
@@ -125,16 +125,12 @@ class Contenders:
             self._sample("unfused_step", self._model)
 
     def structure(self, mode: str) -> None:
-        changes = 0.1 * torch.randn(2, *self._text.shape[1:])
-        structure = (
-            values_structure(changes, 1.0)
-            if mode == "values"
-            else conjunction_structure(changes, changes > 0, 1.0)
-        )
-        self._sample(mode, self._model, structure)
+        texts = [[torch.randn_like(self._text), {}] for _ in range(2)]
+        places = [[(slice(None), slice(1, 3), [at, at + 1])] for at in (1, 3)]
+        self._sample(mode, self._model, PreparedPhrases(Alone(texts, places), mode, 1.0))
 
     @torch.inference_mode()
-    def _sample(self, name: str, model: Any, structure: Structure | None = None) -> None:
+    def _sample(self, name: str, model: Any, structure: PreparedPhrases | None = None) -> None:
         bindings = Bindings(Spec(""), self._targets, (), self._text, "")
         request = StructureRequest()
         positive = [[self._text, self._extra | {KEY: (bindings.carrying(request, structure),)}]]
