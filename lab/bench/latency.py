@@ -10,6 +10,7 @@ from ..server import Server, serve
 
 _WORDS = (10, 100, 500, 2500)
 _REPEATS = 7
+_BEFORE = {"encode": ["extract"], "inspect": ["extract", "encode"]}
 
 
 def _prompt(rng: random.Random, words: int) -> str:
@@ -40,7 +41,9 @@ def _jobs(server: Server) -> dict[str, Callable[[str], Any]]:
             # An output node for any type, with no cost of its own worth counting.
             "out": node("PreviewAny", source=[last, slot]),
         }
-        job = server.queue(graph)
+        # Extract and Inspect are output nodes, which would run whether they are needed or not.
+        needed = {"load", "empty", "out", last, *_BEFORE.get(last, ())}
+        job = server.queue({key: graph[key] for key in needed})
         server.result(job)
         messages = server.get(f"/history/{job}").json()[job]["status"]["messages"]
         return float(messages[-1][1]["timestamp"] - messages[0][1]["timestamp"])
