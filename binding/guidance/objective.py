@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from . import losses
+from .cast import marks_of
 from .targets import Targets, Words, spell
 
 
@@ -101,10 +102,7 @@ class Objective:
             self.terms = [term for term in made if term.aims]
             self.weights = problem.tensor([float(weights.get(t.name, 1)) for t in self.terms])
             rows = [[p for word in words for p in word.positions] for words in problem.groups]
-            members = torch.zeros(len(rows), 1 + max(map(max, rows), default=0))
-            for row, positions in zip(members, rows, strict=True):
-                row[positions] = 1
-            self._members = members.to(device)
+            self._members = marks_of(rows).to(device)
 
     def __call__(self, attention: Tensor) -> Loss:
         """From attention (B, h, w, T)."""

@@ -17,12 +17,12 @@ from ..guidance.cast import marks_of
 from ..guidance.regions import WINDOW, resized
 from ..host.attention.calls import ModelCall
 from ..host.attention.taps import Tap
-from ..host.autograd.weights import compute_dtype
 from ..host.lora.files import LoraFile
 from ..host.lora.layers import Additions
 from ..host.lora.positions import Reach
 from ..host.lora.taps import Adding, Rereading, Shielding
 from ..host.models import contexts
+from ..host.models.architecture import compute_dtype
 from ..host.sampling.method import Method
 from ..host.sampling.run import Run
 from ..host.types import Cond

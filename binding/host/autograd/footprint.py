@@ -10,10 +10,10 @@ from comfy.ldm.modules.diffusionmodules.openaimodel import ResBlock
 from torch import nn
 
 from ..attention.reading import ReadingPass
+from ..models.architecture import compute_dtype
 from ..models.families import family_of
 from ..text.conditioning import KEY
 from ..types import Cond
-from .weights import compute_dtype
 
 _MARGIN = 1.19
 # What a block's backward needs for a moment: values per token and channel, and per logit of a map.

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..attention.kernels import OVERRIDE
 from ..attention.reading import Call, Forward, ReadingPass, own_call
+from ..models.architecture import compute_dtype
 from ..models.families import family_of
 from ..refusal import NoGradient, is_out_of_memory
 from ..swap import swapped
@@ -22,7 +23,7 @@ from .footprint import Footprint
 from .foreign import ChainedAttention, adapted, call_foreign
 from .frugal import checkpointed
 from .fused import unfused
-from .weights import Differentiable, compute_dtype
+from .weights import Differentiable
 
 _FP16_LOSS_SCALE = 1024.0
 _TOO_LARGE = (

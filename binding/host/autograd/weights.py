@@ -36,11 +36,6 @@ _OWN_FORMAT = "its weight is in a format of its own"
 _FEW_POSITIONS = 128  # up to here, a convolution kernel mostly spends its time repacking the weight
 
 
-def compute_dtype(model: Any) -> torch.dtype:
-    """What a host model calculates in, however its weights are stored."""
-    return model.manual_cast_dtype or model.get_dtype()
-
-
 def alias(x: Tensor) -> Tensor:
     """An ordinary tensor on the memory of an inference tensor, which autograd would refuse."""
     empty = torch.empty(0, dtype=x.dtype, device=x.device)

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from ...errors import BindingError
-from ..autograd.weights import compute_dtype
+from ..models.architecture import compute_dtype
 from .files import LoraFile, weight_of
 
 _PREFIX = "diffusion_model."

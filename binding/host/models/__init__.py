@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...errors import BindingError
 from ..types import Patcher
-from .architecture import Architecture
+from .architecture import Architecture, compute_dtype
 from .cross import Cross
 from .joint import Joint
 from .unet import UNet
@@ -37,5 +37,5 @@ def contexts(
     """
     if not architecture.takes_other_text:
         return []
-    like = (model.load_device, model.model.manual_cast_dtype or model.model.get_dtype())
+    like = (model.load_device, compute_dtype(model.model))
     return [architecture.context(text.to(*like), extra) for text, extra in texts]

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from ...errors import BindingError
@@ -121,6 +122,11 @@ def row_for(network: nn.Module, table: Mapping[str, _Row]) -> _Row | None:
     names = (f"{kind.__module__}.{kind.__name__}" for kind in type(network).__mro__)
     keys = (name.removeprefix("comfy.ldm.") for name in names)
     return next((table[key] for key in keys if key in table), None)
+
+
+def compute_dtype(model: Any) -> torch.dtype:
+    """What a host model calculates in, however its weights are stored."""
+    return model.manual_cast_dtype or model.get_dtype()
 
 
 def block_names(sites: Iterable[Site]) -> list[str]:
