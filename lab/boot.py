@@ -19,6 +19,7 @@ def load_pack(use_gpu: bool = False) -> None:
     sys.path[:] = [p for p in sys.path if Path(p).resolve() not in (ROOT, ROOT / "lab")]
     sys.path.insert(0, os.environ["COMFYUI_DIR"])
     options = importlib.import_module("comfy.cli_args").args
+    use_gpu |= "TEST_ON_GPU" in os.environ
     options.cpu = not (use_gpu and importlib.import_module("torch").cuda.is_available())
     options.use_pytorch_cross_attention = True
     spec = importlib.util.spec_from_file_location(NAME, ROOT / "__init__.py")

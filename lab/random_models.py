@@ -60,6 +60,23 @@ FLUX: Config = {
 }
 if "txt_ids_dims" in FluxParams.__dataclass_fields__:
     FLUX["txt_ids_dims"] = []
+Z_IMAGE: Config = {
+    "image_model": "lumina2",
+    "in_channels": 16,
+    "dim": 3840,
+    "n_layers": 30,
+    "n_heads": 30,
+    "n_kv_heads": 30,
+    "qk_norm": True,
+    "cap_feat_dim": 2560,
+    "axes_dims": [32, 48, 48],
+    "axes_lens": [1536, 512, 512],
+    "rope_theta": 256.0,
+    "ffn_dim_multiplier": 8 / 3,
+    "z_image_modulation": True,
+    "time_scale": 1000.0,
+    "pad_tokens_multiple": 32,
+}
 
 
 def mmdit(depth: int, **more: Any) -> Config:
@@ -90,23 +107,28 @@ def randomise(module: nn.Module) -> nn.Module:
             values = 0.1 * values + name.endswith(("weight", "scale"))
         elif "_layer." in name or not any(table in name for table in _TABLES):
             values = values * tensor[0].numel() ** -0.5
+        values = values.to(tensor.device)
         for part in tensor.view(-1).split(len(pool)):
             part.copy_(values[: len(part)])
     return module
 
 
 def build(
-    architecture: str, config: Config, operations: Any = None, dtype: torch.dtype = torch.float32
+    architecture: str,
+    config: Config,
+    operations: Any = None,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | None = None,
 ) -> Any:
     """A host MODEL. Call it under inference mode to get what a loader node gives."""
     model_config = getattr(comfy.supported_models, architecture)(config)
     model_config.unet_config |= config
     model_config.set_inference_dtype(dtype, None)
     model_config.custom_operations = operations
-    model = model_config.get_model({})
+    model = model_config.get_model({}, device=device)
     randomise(model.diffusion_model)
     devices = (
         comfy.model_management.get_torch_device(),
-        comfy.model_management.unet_offload_device(),
+        device or comfy.model_management.unet_offload_device(),
     )
     return comfy.model_patcher.ModelPatcher(model, *devices)

@@ -14,6 +14,7 @@ from semantic_binding.binding.spec import Spec, apply_edits
 from semantic_binding.nodes.bindings import EncodeBindings
 from semantic_binding.nodes.rbind import ApplyRBind, RBindKSampler
 from tiny import tiny_clip, tiny_model
+from torch.utils._pytree import tree_map_only
 
 PROMPT = "a red cube left of a fluffy crimson ball"
 EDITS = "cube: red\nball: fluffy, crimson\ncube > left of > ball"
@@ -108,12 +109,12 @@ def gradients(model, conditioning, latents, sigma=0.8, layers=None, weights=None
     def use(guider, options):
         ((cond, targets),) = positive_targets(guider)
         cut = GradientPass(reading_pass(guider, layers))
-        objective = plan.objective(targets, latents[0].device)
-        cut.frugal = frugal
-        return [
-            cut.gradient(cond, objective, x.clone(), torch.full((len(x),), sigma), options)
-            for x in latents
+        objective, cut.frugal = plan.objective(targets, model.load_device), frugal
+        found = [
+            cut.gradient(cond, objective, x, x.new_full((len(x),), sigma), options)
+            for x in (x.to(model.load_device, copy=True) for x in latents)
         ]
+        return tree_map_only(torch.Tensor, torch.Tensor.cpu, found)
 
     return during_sampling(model, conditioning, latents[0], use)
 

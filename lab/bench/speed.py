@@ -2,40 +2,35 @@
 
 import argparse
 import json
-import statistics
 import subprocess
 import sys
+from collections.abc import Callable
 from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path
+from pprint import pformat
 from typing import Any
 
 import comfy.model_management
-import comfy.samplers
 import comfy.utils
 import torch
 
-from ...binding.guidance.presets import PRESETS
-from ...binding.host.models.families import FAMILIES
+from . import regions
 from .latency import latencies
-from .regions import costs, preset_costs
-from .timing import Case, Contenders, Times, load, timed
+from .rivals import against_rivals
+from .scenes import MODELS, load
+from .timing import medians, timed
+from .updates import Case, Contenders
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-STEPS = 20
+PARTS = ("update", "presets", "regions", "scaling", "rivals", "wide", "latency")
 WIDE = (
     Case(),
     Case(batch=4),
     Case(entities=30, chunks=4),
     Case(side=1024),
-    Case("SDXL", 1024),
-    *(Case("SD3.5 Medium", side) for side in (512, 1024)),
-    *(Case("Flux.1, 2+4 blocks", side) for side in (512, 1024, 1536)),
+    *(Case(name, 1024) for name in MODELS if name != "SD1.5"),
 )
-
-
-def _medians(times: Times) -> dict[str, float]:
-    return {name: statistics.median(found) for name, found in times.items()}
 
 
 def _peak_gb() -> float:
@@ -62,8 +57,8 @@ def _alone(contender: str, dtype: str) -> float:
     return float(run.stdout.split()[-1])
 
 
-def headline(dtype: str, rounds: int) -> dict[str, Any]:
-    """SD1.5 at 512 x 512. Whole-image ratios are composed from the timed steps."""
+def update(dtype: str, rounds: int) -> dict[str, Any]:
+    """SD1.5 at 512 x 512."""
     memory = {name: _alone(name, dtype) for name in ("ours", "peer")}
     model = load("SD1.5", DTYPES[dtype])
     ours = Contenders(model, Case())
@@ -79,7 +74,7 @@ def headline(dtype: str, rounds: int) -> dict[str, Any]:
         ours.uncut()
         ours.unfused()
         ours.structure("conjunction")
-    t = _medians(ours.times)
+    t = medians(ours.times)
     result = {
         "update_vs_step": t["update"] / t["step"],
         "update_vs_unfused_step": t["update"] / t["unfused_step"],
@@ -89,66 +84,67 @@ def headline(dtype: str, rounds: int) -> dict[str, Any]:
         "structure_vs_plain": t["values"] / t["step"],
         "conjunction_vs_plain": t["conjunction"] / t["step"],
     }
-    for name, preset in PRESETS.items():  # at most: all but the paper's stop once the terms hold
-        paper = FAMILIES["SD15"].window * STEPS * preset.updates
-        extra = (len(preset.marks) if preset.marks else paper) * t["update"]
-        extra += preset.candidates * t["candidate"] if preset.candidates > 1 else 0
-        result[f"{name}_vs_plain"] = 1 + extra / (STEPS * t["step"])
     return result | {"seconds": t, "peak_gb": memory}
 
 
-def wide(dtype: str, rounds: int) -> list[dict[str, Any]]:
+def wide(models: list[str], dtype: torch.dtype | None, rounds: int) -> list[dict[str, Any]]:
     rows = []
-    for name, cases in groupby(WIDE, lambda case: case.model):
-        model = load(name, DTYPES[dtype])
-        Contenders(model, Case(name, 256)).guided()  # warms up
+    for name, cases in groupby((c for c in WIDE if c.model in models), lambda case: case.model):
+        model = load(name, dtype)
         for case in cases:
             ours = Contenders(model, case)
-            if torch.cuda.is_available():
-                torch.cuda.reset_peak_memory_stats()
+            ours.guided()  # warms up
+            ours.times.clear()
             for _ in range(rounds):
                 ours.guided()
-            t = _medians(ours.times)
+            t = medians(ours.times)
             rows.append(asdict(case) | t | {"update_vs_step": t["update"] / t["step"]})
-            rows[-1] |= {"peak_vram_gb": _peak_gb()} if torch.cuda.is_available() else {}
             print(rows[-1], file=sys.stderr)
         del model, ours
-        comfy.model_management.unload_all_models()
     return rows
 
 
-def main(argv: list[str]) -> None:
-    on_gpu = torch.cuda.is_available()
+def _arguments(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="dev.py bench speed", description=__doc__)
     parser.add_argument("--json", action="store_true")
-    parser.add_argument("--dtype", choices=DTYPES, default="fp16" if on_gpu else "fp32")
+    parser.add_argument("--part", nargs="+", choices=PARTS, default=PARTS[:3])
+    models = [*MODELS][: None if torch.cuda.is_available() else 3]
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=models)
+    parser.add_argument("--dtype", choices=DTYPES, help="by default the host's choice")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument(
-        "--part", choices=("headline", "regions", "presets", "wide", "latency"), default="headline"
-    )
-    parser.add_argument("--steps", type=int, default=STEPS, help="for --part presets")
-    parser.add_argument("--presets", nargs="+", choices=PRESETS, default=["fast", "balanced"])
+    parser.add_argument("--rivals", type=Path, help="a folder with FreeFuse and ComfyUI-ppm in it")
     parser.add_argument("--memory-of", choices=("ours", "peer"), help=argparse.SUPPRESS)
     args = parser.parse_args(argv)
+    if "rivals" in args.part and not args.rivals:
+        parser.error("--part rivals needs --rivals FOLDER")
+    return args
+
+
+def main(argv: list[str]) -> None:
+    args, on_gpu = _arguments(argv), torch.cuda.is_available()
     comfy.utils.set_progress_bar_enabled(False)
+    dtype, for_sd15 = DTYPES.get(args.dtype), args.dtype or ("fp16" if on_gpu else "fp32")
     if args.memory_of:
-        dtype = DTYPES[args.dtype]
+        own = DTYPES[for_sd15]
         (
-            Contenders(load("SD1.5", dtype), Case()).guided
-            if args.memory_of == "ours"
-            else _peer(dtype)
+            _peer(own)
+            if args.memory_of == "peer"
+            else Contenders(load("SD1.5", own), Case()).guided
         )()
         print(_peak_gb())
         return
+    settings = (args.models, dtype, args.rounds)
+    parts: dict[str, Callable[[], dict[str, Any]]] = {
+        "update": lambda: update(for_sd15, args.rounds),
+        "presets": lambda: regions.presets(*settings),
+        "regions": lambda: regions.usual(*settings),
+        "scaling": lambda: {"scaling": regions.scaling(*settings)},
+        "rivals": lambda: {"rivals": against_rivals(args.rivals, *settings)},
+        "wide": lambda: {"wide": wide(*settings)},
+        "latency": lambda: {"latency": latencies()},
+    }
     device = torch.cuda.get_device_name() if on_gpu else f"CPU, {torch.get_num_threads()} threads"
-    result: dict[str, Any] = {"device": device, "dtype": args.dtype}
-    if args.part == "headline":
-        result |= headline(args.dtype, args.rounds)
-    if args.part in ("headline", "regions"):
-        result |= costs(DTYPES[args.dtype], args.rounds)
-    elif args.part == "presets":
-        result |= preset_costs(DTYPES[args.dtype], args.rounds, args.steps, args.presets)
-    else:
-        result[args.part] = wide(args.dtype, args.rounds) if args.part == "wide" else latencies()
-    lines = (f"{key:22} {f'{v:.3f}' if isinstance(v, float) else v}" for key, v in result.items())
-    print(json.dumps(result, indent=2) if args.json else "\n".join(lines))
+    result: dict[str, Any] = {"device": device, "dtype": for_sd15}
+    for part in args.part:
+        result |= parts[part]()
+    print(json.dumps(result, indent=2) if args.json else pformat(result, sort_dicts=False))

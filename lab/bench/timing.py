@@ -1,52 +1,17 @@
-"""Timing plain steps and updates inside the real sampler, on random weights."""
+"""Measuring time and memory, on a CPU or a CUDA device."""
 
+import statistics
+import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable, Mapping
 from typing import Any
-from unittest import mock
 
 import comfy.model_management
-import comfy.samplers
-import nodes as host_nodes
 import torch
-from comfy.ldm.modules import attention
-
-from ...binding.guidance.presets import PRESETS, Settings
-from ...binding.guidance.targets import Relation, Targets, Word
-from ...binding.host.attention import reading
-from ...binding.host.sampling.joining import conditioning_with
-from ...binding.host.text.conditioning import KEY, Bindings
-from ...binding.host.text.phrases import Alone
-from ...binding.methods.rbind import RBind, with_rbind
-from ...binding.methods.structure import PreparedPhrases, StructureRequest
-from ...binding.spec import Spec
-from ..random_models import FLUX, SD15, SDXL, build, mmdit
-
-# The host's class and settings, then the conditioning's tokens per chunk, width and pooled width.
-MODELS: dict[str, tuple[str, dict[str, Any], int, int, int]] = {
-    "SD1.5": ("SD15", SD15, 77, 768, 768),
-    "SDXL": ("SDXL", SDXL, 77, 2048, 1280),
-    "SD3.5 Medium": (
-        "SD3",
-        mmdit(24, qk_norm="rms", x_block_self_attn_layers=list(range(13))),
-        *(154, 4096, 2048),
-    ),
-    "Flux.1, 2+4 blocks": ("Flux", FLUX | {"depth": 2, "depth_single_blocks": 4}, 256, 4096, 768),
-}
+from torch import Tensor
 
 Times = defaultdict[str, list[float]]
-
-
-@dataclass(frozen=True)
-class Case:
-    model: str = "SD1.5"
-    side: int = 512
-    batch: int = 1
-    entities: int = 2
-    chunks: int = 1
 
 
 def timed(times: Times, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -64,6 +29,28 @@ def timed(times: Times, name: str, function: Callable[..., Any]) -> Callable[...
     return call
 
 
+def medians(times: Times) -> dict[str, float]:
+    return {name: statistics.median(found) for name, found in times.items()}
+
+
+def race(contenders: Mapping[str, Callable[[], Tensor]], rounds: int) -> dict[str, float]:
+    """The seconds of a whole "plain" run, and each other contender's time against it.
+
+    A first round warms up, and shows that each contender changes the picture. The ratios are
+    medians over the further rounds, whose order alternates.
+    """
+    results, times = {name: run() for name, run in contenders.items()}, Times(list)
+    plain = results.pop("plain")
+    if idle := [name for name, x in results.items() if x.equal(plain) or not x.isfinite().all()]:
+        sys.exit(f"The picture is the plain one, or not finite, under {' and '.join(idle)}.")
+    for number in range(rounds):
+        for name in [*contenders][:: -1 if number % 2 else 1]:
+            timed(times, name, contenders[name])()
+    seconds = torch.tensor(times.pop("plain"))
+    ratios = {name: torch.tensor(own) / seconds for name, own in times.items()}
+    return {name: x.quantile(0.5).item() for name, x in ({"plain_s": seconds} | ratios).items()}
+
+
 def peak_bytes(run: Callable[[], Any]) -> int:
     """The most memory that tensors made during `run` hold at once."""
     if comfy.model_management.get_torch_device().type == "cuda":
@@ -78,76 +65,3 @@ def peak_bytes(run: Callable[[], Any]) -> int:
     events = [event for event in results.kineto_results.events() if event.name() == "[memory]"]
     changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
     return int(torch.tensor(changes).cumsum(0).max())
-
-
-@torch.inference_mode()
-def load(name: str, dtype: torch.dtype) -> Any:
-    return build(*MODELS[name][:2], dtype=dtype)
-
-
-class Contenders:
-    """Each method samples one step at cfg 7.5, and adds to `times`."""
-
-    def __init__(self, model: Any, case: Case) -> None:
-        self.times: Times = defaultdict(list)
-        self._model, self._case = model, case
-        _, _, tokens, width, pooled = MODELS[case.model]
-        self._text, self._negative = torch.randn(2, 1, tokens * case.chunks, width)
-        self._extra = {"pooled_output": torch.randn(1, pooled)}
-        words = [(Word(f"word{i}", (i + 1,)),) for i in range(2 * case.entities + 1)]
-        nouns, looks = tuple(words[1::2]), tuple(enumerate(words[:-1:2]))
-        self._targets = Targets(nouns, looks, (Relation(0, words[-1], 1),))
-
-    def guided(self, candidates: int = 1) -> None:
-        """A plain `step`, and the `update` before it, with the default layers."""
-        settings = Settings(updates=1, candidates=candidates)
-        preset = replace(PRESETS["paper"], paper_layers=False)
-        score = timed(self.times, "candidate", reading.ReadingPass.attention)
-        with (
-            mock.patch.object(RBind, "move", timed(self.times, "update", RBind.move)),
-            mock.patch.object(reading.ReadingPass, "attention", score),
-        ):
-            self._sample("step", with_rbind(self._model, preset, 1.0, settings))
-
-    def uncut(self) -> None:
-        """The same update, after a whole forward pass."""
-        with (
-            mock.patch.object(RBind, "move", timed(self.times, "uncut", RBind.move)),
-            mock.patch.object(reading, "Reader", partial(reading.Reader, stop=False)),
-        ):
-            self._sample(
-                "step", with_rbind(self._model, PRESETS["paper"], 1.0, Settings(updates=1))
-            )
-
-    def unfused(self) -> None:
-        """A plain step with the attention that the host picks by itself on a CPU."""
-        with mock.patch.object(attention, "optimized_attention", attention.attention_sub_quad):
-            self._sample("unfused_step", self._model)
-
-    def structure(self, mode: str) -> None:
-        texts = [[torch.randn_like(self._text), {}] for _ in range(2)]
-        places = [[(slice(None), slice(1, 3), [at, at + 1])] for at in (1, 3)]
-        self._sample(mode, self._model, PreparedPhrases(Alone(texts, places), mode, 1.0))
-
-    @torch.inference_mode()
-    def _sample(self, name: str, model: Any, structure: PreparedPhrases | None = None) -> None:
-        bindings = Bindings(Spec(""), self._targets, (), self._text, "")
-        request = StructureRequest()
-        positive = [[self._text, self._extra | {KEY: (bindings.carrying(request, structure),)}]]
-        positive = conditioning_with(positive, request) if structure else positive
-        side, guider = self._case.side // 8, comfy.samplers.CFGGuider
-        empty = {"samples": torch.zeros(self._case.batch, 4, side, side)}
-        with mock.patch.object(
-            guider, "predict_noise", timed(self.times, name, guider.predict_noise)
-        ):
-            host_nodes.KSampler().sample(
-                model,
-                0,
-                1,
-                7.5,
-                "euler",
-                "normal",
-                positive,
-                [[self._negative, self._extra]],
-                empty,
-            )
