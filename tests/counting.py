@@ -8,9 +8,11 @@ import comfy.ops
 import comfy.sampler_helpers
 import comfy.samplers
 import torch
-from semantic_binding.binding.guidance.maps import Bias
+from semantic_binding.binding.guidance.bias import Bias
+from semantic_binding.binding.host.attention.attending import Mixture
 from semantic_binding.binding.host.attention.reading import ReadingPass
 from semantic_binding.binding.host.attention.taps import Tap
+from semantic_binding.binding.host.attention.texts import OtherTexts
 from semantic_binding.binding.host.autograd.gradient import GradientPass
 from semantic_binding.lab import random_models
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -49,7 +51,10 @@ class Regions(Tap):
     def change(self, a):
         cells = a.layout.grid[0] * a.layout.grid[1]
         gains, words = (a.q.new_zeros(len(a.q), self.subjects, n) for n in (cells, a.layout.tokens))
-        return a.biased(Bias(gains, words)).blended(self.texts, gains)
+        if not self.texts:
+            return a.biased(Bias(gains, words))
+        mixture = Mixture(slice(None), gains[..., None].unbind(1), gains[:, 0, :, None])
+        return a.biased(Bias(gains, words), (OtherTexts(self.texts).keys(a, False), mixture))
 
 
 def fused(q, k, v, attn_mask=None, scale=None, **_):

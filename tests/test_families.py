@@ -96,7 +96,7 @@ def test_the_maps_are_those_of_the_right_corner_and_word(family, has_references)
 @pytest.mark.parametrize(("family", "has_references"), CASES)
 @torch.inference_mode()
 def test_regions_equal_a_dense_mask(family, has_references, monkeypatch, shown):
-    clip, errors, joint = tiny_clip(family), [], taps._joint
+    clip, errors, joint = tiny_clip(family), [], taps.joint
 
     def checked(a, *rest):
         out, (text, image) = joint(a, *rest), (a.layout.text, a.layout.image)
@@ -114,7 +114,7 @@ def test_regions_equal_a_dense_mask(family, has_references, monkeypatch, shown):
         negative = referring(family, plain(clip, "blurry"), has_references)
         return stock(inputs(family, (10, 14), steps=2, positive=positive, negative=negative))
 
-    monkeypatch.setattr(taps, "_joint", checked)
+    monkeypatch.setattr(taps, "joint", checked)
     without, faint, full = map(sample, (0.0, 1e-6, 1.0))
     assert distance(faint, without) < 1e-5 < distance(full, without) / 10
     assert "Regions acted" in shown[-1]

@@ -3,14 +3,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from semantic_binding.binding.guidance.maps import (
-    Layout,
-    additive,
-    mean_map,
-    text_part,
-    text_weights,
-    widened,
-)
+from semantic_binding.binding.guidance.bias import text_part, widened
+from semantic_binding.binding.guidance.maps import Layout, additive, mean_map, text_weights
 from semantic_binding.binding.guidance.objective import Objective
 from semantic_binding.binding.guidance.paper import PAPER_TERMS
 from semantic_binding.binding.guidance.presets import PRESETS, Settings, make_plan

@@ -102,7 +102,7 @@ class _Loras(Method):
         self, run: Run, request: LorasRequest, prompts: list[Whereabouts], prepared: Prepared
     ) -> None:
         self._run, self._request, self._prompts = run, request, prompts
-        loras, members, device = request.loras, prepared.cast.members, run.noise.device
+        loras, members, device = request.loras, prepared.cast.members, run.device
         self._additions = Additions(
             run.patcher.model, [(x.file, x.strength) for x in loras], device
         )

@@ -11,8 +11,9 @@ from ..errors import BindingError
 from ..guidance.cast import Cast, marks_of
 from ..guidance.masks import SIDE, enlarged, find_figures
 from ..guidance.regions import Regions, noun_maps, resized
+from ..host.attention.attending import Attention
 from ..host.attention.calls import ModelCall
-from ..host.attention.taps import Attention, Tap
+from ..host.attention.taps import Tap
 from ..host.models import architecture_of
 from ..host.models.architecture import Site
 from ..host.models.families import family_of

@@ -179,7 +179,7 @@ class RBindRequest(Request):
             return idle(NotGuided.NO_BINDINGS)
         run.record(self, bound)
         regions = offered_regions(run, self, min(plan.strength, 1)) if plan.preset.regions else ()
-        prompts, left = _prompts(plan, bound, run.noise.device)
+        prompts, left = _prompts(plan, bound, run.device)
         if not prompts:
             return *regions, *idle(_why_nothing(plan, bound))
         if isinstance(updates := _schedule(run, plan), NotGuided):

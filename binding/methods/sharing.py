@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from ..guidance.bias import Bias
 from ..guidance.cast import Cast, Cue, marks_of
-from ..guidance.maps import Bias
 from ..guidance.regions import WINDOW, Regions, State, noun_maps, resized
+from ..host.attention.attending import Attention, Mixture
 from ..host.attention.calls import ModelCall
-from ..host.attention.taps import Attention, Tap
+from ..host.attention.taps import Tap
+from ..host.attention.texts import OtherTexts
 from ..host.models import contexts
 from ..host.models.architecture import Site
 from ..host.sampling.method import Method, Request
@@ -109,7 +111,7 @@ def start_regions(run: Run, request: Request, strength: float, own: Own) -> list
         has_prior = paused.has_prior if paused else origin is Origin.NOISE
         parts = [Part(run, cond, b.offset, prepared, has_prior) for cond, b, prepared in live]
         for part, state in zip(parts, paused.states if paused else (), strict=False):
-            part.state = state and _moved(state, run.noise.device)
+            part.state = state and _moved(state, run.device)
         return [Sharer(run, request, strength, parts, end, live[0][2].paused)]
     run.record(request, why)
     return []
@@ -124,11 +126,14 @@ class Part:
         self.cond, self.offset, self.has_prior = cond, offset, has_prior
         # An edit model takes its layout from the reference image, where anyone may stand first.
         cast = replace(prepared.cast, is_ordered=not cond.get("reference_latents"))
-        device = run.noise.device
+        device = run.device
         self.size = area_of(cond, run.noise)
         self.cast = cast.with_rest() if has_prior else cast.in_picture(self.size)
         self.regions = Regions(self.cast, self.size, has_prior, device)
         self.apart = contexts(run.patcher, run.architecture, prepared.apart)
+        self.others = (
+            OtherTexts(self.apart) if self.apart and not self.regions.is_free.all() else None
+        )
         # Per member, its noun and the words that are biased.
         members = self.cast.members
         marks = marks_of([m.noun for m in members] + [m.words for m in members]).unflatten(
@@ -225,7 +230,7 @@ class _Sharing(Tap):
         self._located_at = method.located_at if reads else ()
         self._before = part.state = part.state or part.regions.start()
         self._maps: list[Tensor] = []
-        self._by_grid: dict[tuple[int, int], tuple[Bias, Tensor]] = {}
+        self._by_grid: dict[tuple[int, int], tuple[Bias, Mixture]] = {}
 
     def change(self, attention: Attention) -> Attention:
         part, layout = self._part, attention.layout
@@ -237,28 +242,31 @@ class _Sharing(Tap):
             part.state = part.regions.after(self._before, torch.stack(self._maps).mean(0))
             self._by_grid.clear()
         if layout.grid not in self._by_grid:
-            self._by_grid[layout.grid] = self._effects(layout.grid)
-        bias, weights = self._by_grid[layout.grid]
+            self._by_grid[layout.grid] = self._effects(layout.grid, attention.q)
+        bias, mixture = self._by_grid[layout.grid]
         if part.read_at is not None:
             part.acted_at.add(part.read_at)
-        is_blended = part.apart and not part.regions.is_free.all()
+        if part.others is None:
+            return attention.biased(bias)
         with swapped(vars(part), "is_reading_apart", True):
-            return attention.biased(bias).blended(part.apart if is_blended else [], weights)
+            keys = part.others.keys(attention, not part.has_loras and not part.cond.get("hooks"))
+        return attention.biased(bias, (keys, mixture))
 
     def misfit(self, site: Site, expected: str, found: str) -> None:
         self._part.has_misfit = True
 
-    def _effects(self, grid: tuple[int, int]) -> tuple[Bias, Tensor]:
-        """The bias, and the weights (B, S, I) of the subjects' own encodings. Other rows get 0."""
-        assert self._part.state is not None
-        regions, state = self._part.regions, self._part.state.on(grid)
-        cfg = self._method.run.cfg
+    def _effects(self, grid: tuple[int, int], like: Tensor) -> tuple[Bias, Mixture]:
+        """The bias, and the weights of the subjects' own encodings. Other rows get 0."""
+        part, rows = self._part, self._rows
+        assert part.state is not None
+        state, cfg = part.state.on(grid), self._method.run.cfg
         both = state.shares.new_zeros(2, self._batch, *state.shares.shape[1:])
-        both[0, self._rows] = regions.gains(state, self._method.gains, cfg)
+        both[0, rows] = part.regions.gains(state, self._method.gains, cfg)
         # A LoRA has learnt its character alone, so nothing more may speak for a single figure.
-        both[1, self._rows] = regions.blend(state.shares, 1 if self._part.has_loras else cfg)
+        both[1, rows] = part.regions.blend(state.shares, 1 if part.has_loras else cfg)
         gains, weights = self._method.strength * both.flatten(3)
-        return Bias(gains, self._words), weights
+        weights = weights[:, : len(part.apart), :, None].to(like)
+        return Bias(gains, self._words), Mixture(rows, weights[rows].unbind(1), weights.sum(1))
 
 
 def _moved(state: State, device: torch.device) -> State:

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from ..errors import BindingError
 from ..guidance.structure import Structure, conjunction_structure, is_conjunction, values_structure
+from ..host.attention.attending import Attention, Blend
 from ..host.attention.calls import ModelCall
-from ..host.attention.taps import Attention, Blend, Tap
+from ..host.attention.taps import Tap
 from ..host.models import architecture_of, contexts
 from ..host.models.architecture import Site
 from ..host.models.families import family_of

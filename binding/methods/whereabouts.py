@@ -60,7 +60,7 @@ class Whereabouts:
         else:
             self._cast = prepared.cast.in_picture(self.size)
             shares, self._where = self._read(run, len(prepared.cast.members), needed)
-        self._shares = shares.to(run.noise.device)
+        self._shares = shares.to(run.device)
 
     def shares(self, level: float) -> Tensor:
         """(B, S, h, w). All calls at one noise level get the same, in whatever order they come."""

@@ -24,7 +24,7 @@ class ModelCall:
     def options(self) -> Options:
         return self.c["transformer_options"]
 
-    @property
+    @cached_property
     def inputs(self) -> Inputs:
         size, tokens = (self.x.shape[-2], self.x.shape[-1]), self.architecture.tokens(self.c)
         return Inputs(len(self.x), size, tokens, self.c)

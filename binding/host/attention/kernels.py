@@ -1,7 +1,7 @@
 """Computing an attention with the host's back end, or with one that takes what it does not."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,12 +9,15 @@ from typing import Any
 import comfy.ldm.modules.attention as host
 import comfy.model_management
 import comfy.ops
+import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 OVERRIDE = "optimized_attention_override"
 # Besides PyTorch's, these take any mask and any head width. Sage, Flash and int8 kernels do not.
 _GENERAL = ("attention_basic", "attention_sub_quad", "attention_split", "attention_xformers")
 _PASSED_ON = ("attn_precision", "transformer_options")
+_FUSED = (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION)
 
 Backend = Callable[..., Tensor]
 
@@ -53,6 +56,31 @@ class Kernels:
                 return self._call(partial(self.other, self._general()), q, k, v, mask, width)
         return self.general(q, k, v, mask, width)
 
+    def has_totals(self, q: Tensor) -> bool:
+        """Whether `with_totals` can stand in. It has no backward, and AMD's totals differ."""
+        is_known = q.is_cpu or (q.is_cuda and not torch.version.hip)
+        is_plain = not self.has_other and self._general() is host.attention_pytorch
+        return is_known and is_plain and not torch.is_grad_enabled() and _choice(q, q, q) in _FUSED
+
+    @staticmethod
+    def with_totals(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        """PyTorch's fused attention, and the log of the softmax's denominators (B, H, N).
+
+        Only the kernels themselves give those, so the one that the host would get is called.
+        """
+        aten = torch.ops.aten
+        if q.is_cpu:
+            return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=mask)
+        choice = _choice(q, k, v, mask)
+        if choice == SDPBackend.FLASH_ATTENTION:
+            out, totals, *_ = aten._scaled_dot_product_flash_attention(q, k, v)
+        elif choice == SDPBackend.CUDNN_ATTENTION:
+            out, totals, *_ = aten._scaled_dot_product_cudnn_attention(q, k, v, mask, True)
+        else:
+            mask = None if mask is None else mask.expand(-1, q.shape[1], -1, -1)
+            out, totals, *_ = aten._scaled_dot_product_efficient_attention(q, k, v, mask, True)
+        return out, totals.flatten(2)[..., : q.shape[2]]
+
     def _general(self) -> Backend:
         backend = self.backend or host.optimized_attention
         if getattr(backend, "__name__", "") in (*_GENERAL, "attention_pytorch"):
@@ -68,3 +96,9 @@ class Kernels:
         more = {key: self.arguments[key] for key in _PASSED_ON if key in self.arguments}
         more |= {"skip_reshape": True, "skip_output_reshape": True, "_inside_attn_wrapper": True}
         return attend(q, k, v, q.shape[1], mask=None if mask is None else mask.to(q.dtype), **more)
+
+
+def _choice(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> SDPBackend:
+    order = getattr(comfy.ops, "SDPA_BACKEND_PRIORITY", None)
+    with sdpa_kernel(order, set_priority=True) if order else nullcontext():
+        return SDPBackend(torch._fused_sdp_choice(q, k, v, mask))

@@ -17,10 +17,11 @@ from ..models.families import family_of
 from ..refusal import NoGradient
 from ..state import Snapshot
 from ..types import Cond, Executor, Options, Patcher
+from .attending import Attention
 from .calls import ModelCall
 from .kernels import Backend
 from .reaching import reachable
-from .taps import Attention, Tap, tapped
+from .taps import Tap, tapped
 
 KEY = "semantic_binding"  # of the pack's wrappers
 # A step cache would answer from an earlier latent, and a compiled model would ignore the taps.

@@ -2,76 +2,19 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from ...guidance.maps import (
-    Bias,
-    Layout,
-    additive,
-    merge_heads,
-    split_heads,
-    text_part,
-    text_weights,
-    widened,
-)
-from ..models.architecture import Projection, Site
+from ...guidance.maps import additive, merge_heads, split_heads
+from ..models.architecture import Site
 from ..swap import swapped
 from ..types import Options
+from .attending import Attention, Stock, cross, joint
 from .calls import ModelCall
 from .couple import coupled, own_rows
 from .kernels import OVERRIDE, Backend, Kernels
-
-
-class Blend(NamedTuple):
-    """Other keys and values, whose output replaces the share `weight` of a cross-attention's."""
-
-    k: Tensor
-    v: Tensor
-    weight: Tensor  # broadcasts to (B, I, 1)
-    is_aligned: bool = True  # with the site's own text, so that its mask, bias and patches apply
-
-
-@dataclass(frozen=True)
-class Attention:
-    """One site's attention, before it is computed. q, k and v are (B, H, N, D)."""
-
-    site: Site
-    layout: Layout
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    mask: Tensor | None  # additive
-    bias: Bias | None = None
-    blends: tuple[Blend, ...] = ()
-    is_paired: bool = False  # see ModelCall.is_paired
-
-    def rows(self, rows: slice) -> tuple[Tensor, Tensor, Tensor | None]:
-        """q, k and the mask of a part of the batch."""
-        mask = self.mask if self.mask is None or len(self.mask) == 1 else self.mask[rows]
-        return self.q[rows], self.k[rows], mask
-
-    def biased(self, bias: Bias) -> "Attention":
-        return replace(self, bias=bias if self.bias is None else self.bias.plus(bias))
-
-    def blended(self, texts: list[Tensor], weights: Tensor) -> "Attention":
-        """A cross-attention that also reads other texts (1, t, C), by weights (B, texts, I)."""
-        if not texts:
-            return self
-        joined, lengths = torch.cat(texts, 1), [text.shape[1] for text in texts]
-        k, v = (self.projected(joined, name).split(lengths, 2) for name in ("to_k", "to_v"))
-        blends = (Blend(k[i], v[i], weights[:, i, :, None], False) for i in range(len(texts)))
-        return replace(self, blends=(*self.blends, *blends))
-
-    def projected(self, text: Tensor, layer: Projection) -> Tensor:
-        """The keys or values that a cross-attention site makes of other text (B, T, C)."""
-        if self.is_paired:
-            text = text[:, int(layer == "to_v") :: 2].repeat_interleave(2, 1)
-        return self.site.project(text.to(self.q.dtype), layer, self.q.shape[-1])
 
 
 class Tap:
@@ -173,7 +116,7 @@ class _Tapping:
         mask: Tensor | None,
         options: Options,
         kernels: Kernels,
-        stock: Callable[..., Tensor],
+        stock: Stock,
     ) -> Tensor:
         (q, k, v), inputs = qkv, self._call.inputs
         if mask is None and (own := own_rows(self._call, len(q), k.shape[2])):
@@ -196,48 +139,10 @@ class _Tapping:
         attention = Attention(site, layout, q, k, v, mask, is_paired=is_paired)
         for tap in changers:
             attention = tap.change(attention)
-        compute = _joint if layout.joint_length else _cross
-        return compute(attention, readers, kernels, stock)
 
+        def read(weights: Tensor) -> None:
+            for tap in readers:
+                tap.read(attention, weights)
 
-def _cross(
-    a: Attention, readers: list[Tap], kernels: Kernels, stock: Callable[..., Tensor]
-) -> Tensor:
-    added = text_part(a.mask, a.layout, a.bias)
-    for tap in readers:
-        tap.read(a, text_weights(a.q, a.k, added, a.layout))
-
-    def attend(k: Tensor, v: Tensor) -> Tensor:
-        if a.bias is None:
-            return stock(a.q, k, v)
-        out = merge_heads(kernels.general(a.q, k, v, added))
-        if not kernels.has_other:
-            return out
-        # Another pack's attention may not take a mask. It gets the bias's effect added.
-        return stock(a.q, k, v) + out - merge_heads(kernels.general(a.q, k, v, a.mask))
-
-    out = base = attend(a.k, a.v)
-    for k, v, weight, is_aligned in a.blends:
-        k, v = (x.expand(len(a.q), -1, -1, -1) for x in (k, v))
-        other = attend(k, v) if is_aligned else merge_heads(kernels.general(a.q, k, v, None))
-        out = torch.addcmul(out, other - base, weight.to(out))
-    return out
-
-
-def _joint(
-    a: Attention, readers: list[Tap], kernels: Kernels, stock: Callable[..., Tensor]
-) -> Tensor:
-    if a.bias is None and not readers:
-        return stock(a.q, a.k, a.v)
-    width, (q, k, v), out = a.q.shape[-1], widened(a.q, a.k, a.v, a.layout, a.bias), None
-    if readers:
-        out = kernels.general(q, k, v, a.mask, width)
-        added, share = text_part(a.mask, a.layout, a.bias), out[:, :, a.layout.image, width]
-        weights = text_weights(q[..., :width], k[..., :width], added, a.layout, share)
-        for tap in readers:
-            tap.read(a, weights)
-    if kernels.has_other and a.bias is None:
-        return stock(a.q, a.k, a.v)
-    if kernels.has_other or out is None:
-        out = kernels.chained(q, k, v, a.mask, width)
-    return merge_heads(out[..., :width])
+        compute = joint if layout.joint_length else cross
+        return compute(attention, read if readers else None, kernels, stock)

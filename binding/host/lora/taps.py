@@ -11,10 +11,11 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from ...guidance.maps import Bias
+from ...guidance.bias import Bias
 from ...guidance.regions import resized
+from ..attention.attending import Attention, Blend
 from ..attention.calls import ModelCall
-from ..attention.taps import Attention, Blend, Tap
+from ..attention.taps import Tap
 from ..swap import swapped
 from .layers import Additions
 from .positions import Positions, Reach
@@ -72,7 +73,7 @@ class Rereading(Tap):
                 for made, own in ((k, attention.k), (v, attention.v))
             )
         # The subjects' own encodings have taken the place of a part of the text.
-        left = 1 - sum(blend.weight for blend in attention.blends if not blend.is_aligned)
+        left = 1 - sum(mixture.total for _, mixture in attention.others)
         inside = (left * share for share in self._inside(attention.layout.grid))
         return replace(attention, blends=(*attention.blends, *map(Blend, k, v, inside)))
 

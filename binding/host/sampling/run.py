@@ -67,6 +67,10 @@ class Run:
         return self.guider.inner_model.model_sampling
 
     @property
+    def device(self) -> torch.device:
+        return self.noise.device
+
+    @property
     def cfg(self) -> float:
         return float(getattr(self.guider, "cfg1", self.guider.cfg))  # DualCFGGuider has two
 

@@ -1,0 +1,40 @@
+"""Texts that cross-attention reads beside the sampler's."""
+
+from collections.abc import Hashable
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from .attending import Attention, Keys
+
+# Kept keys and values save projections, and on a full card the streaming of their weights.
+_KEPT_BYTES = 2**27
+
+
+class OtherTexts:
+    """For one run."""
+
+    def __init__(self, texts: list[Tensor]) -> None:
+        """Each is (1, t, C)."""
+        self._joined, lengths = torch.cat(texts, 1), (text.shape[1] for text in texts)
+        self._runs = [(len([*same]), length) for length, same in groupby(lengths)]
+        self._kept: dict[Hashable, Keys] = {}
+        self._room = _KEPT_BYTES
+
+    def keys(self, attention: Attention, is_steady: bool) -> Keys:
+        """`is_steady` says that the site's weights are the same at every step."""
+        place = attention.site.module, attention.is_paired
+        is_steady &= not torch.is_grad_enabled()  # autograd refuses what sampling has made
+        if is_steady and place in self._kept:
+            return self._kept[place]
+        k, v = (attention.projected(self._joined, layer) for layer in ("to_k", "to_v"))
+        keys = [*zip(self._split(k), self._split(v), strict=True)]
+        if is_steady and (size := k.nbytes + v.nbytes) <= self._room:
+            self._kept[place], self._room = keys, self._room - size
+        return keys
+
+    def _split(self, x: Tensor) -> list[Tensor]:
+        parts = x[0].split([count * length for count, length in self._runs], 1)
+        pairs = zip(parts, self._runs, strict=True)
+        return [part.unflatten(1, sizes).transpose(0, 1) for part, sizes in pairs]
