@@ -44,7 +44,8 @@ class BindPrompt(io.ComfyNode):
                 io.Conditioning.Input(
                     "conditioning",
                     optional=True,
-                    tooltip="Only if another node must encode the text: its result.",
+                    tooltip="Only if another node must encode the text, such as an edit model's "
+                    "encoder. Connect its result, and give both nodes the same text.",
                 ),
                 SubjectsType.Input(
                     "subjects",

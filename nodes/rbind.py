@@ -32,8 +32,9 @@ def _rbind_inputs() -> list[Any]:
         io.Combo.Input(
             "preset",
             options=list(PRESETS),
-            tooltip="balanced adds regions and up to six corrections. fast makes two. best also "
-            "picks among 12 start noises, so the layout changes. paper is the published algorithm.",
+            tooltip="balanced adds regions and up to six corrections, and fast up to two. best "
+            "also picks among 12 start noises, so the layout changes. paper is the published "
+            "algorithm.",
         ),
         io.Float.Input(
             "strength",
@@ -44,7 +45,7 @@ def _rbind_inputs() -> list[Any]:
             tooltip="How far each correction moves the picture. Lower it if pictures turn harsh. "
             "0 turns this node's guidance off.",
         ),
-        SettingsType.Input("settings", optional=True, tooltip="Overrides from R-Bind Settings."),
+        SettingsType.Input("settings", optional=True, tooltip="From an R-Bind Settings node."),
     ]
 
 
@@ -70,7 +71,7 @@ def _ksampler_inputs() -> list[Any]:
             max=100.0,
             step=0.1,
             round=0.01,
-            tooltip="Classifier-free guidance scale.",
+            tooltip="How closely to follow the prompt, as in the KSampler.",
         ),
         io.Combo.Input("sampler_name", options=stock.SAMPLERS, tooltip="The sampling algorithm."),
         io.Combo.Input("scheduler", options=stock.SCHEDULERS, tooltip="How the noise falls."),
@@ -95,7 +96,7 @@ class ApplyRBind(io.ComfyNode):
             node_id="SemBindRBind",
             display_name="Apply R-Bind",
             category=CATEGORY,
-            description="Makes any sampler node guide towards the bindings in its positive.",
+            description="Brings R-Bind to another sampler node, such as SamplerCustomAdvanced.",
             inputs=[_ksampler_inputs()[0], *_rbind_inputs()],
             outputs=[io.Model.Output(tooltip="Connect it to a sampler or guider node.")],
             not_idempotent=True,
@@ -116,14 +117,17 @@ class RBindKSampler(io.ComfyNode):
             node_id="SemBindKSampler",
             display_name="R-Bind KSampler",
             category=CATEGORY,
-            description="The KSampler, guided so that attributes land on the right objects.",
+            description="A KSampler that also nudges the picture towards the prompt's colours, "
+            "directions and counts. It takes longer.",
             inputs=[*_ksampler_inputs(), *_rbind_inputs()],
             outputs=[
                 io.Latent.Output(tooltip="The denoised latent."),
                 io.String.Output(
                     display_name="report", tooltip="What was guided and what was not."
                 ),
-                io.Image.Output(display_name="loss_plot", tooltip="Each loss over the steps."),
+                io.Image.Output(
+                    display_name="loss_plot", tooltip="How far the picture was from each aim."
+                ),
             ],
         )
 

@@ -17,11 +17,13 @@ class StructureDiffusion(io.ComfyNode):
             node_id="SemBindStructure",
             display_name="StructureDiffusion",
             category=CATEGORY,
-            description="Encodes each noun phrase apart. Nearly free, and its effect is small.",
+            description="Encodes each phrase of the prompt by itself. Its effect is small.",
             inputs=[
-                io.Model.Input("model", tooltip="An SD1.5, SD2 or SDXL model."),
-                io.Clip.Input("clip", tooltip="The same CLIP as for Encode Bindings."),
-                io.Conditioning.Input("conditioning", tooltip="From Encode Bindings."),
+                io.Model.Input("model", tooltip="An SD1.5, SD2, SDXL, Anima or Cosmos model."),
+                io.Clip.Input("clip", tooltip="The same CLIP that encoded the prompt."),
+                io.Conditioning.Input(
+                    "conditioning", tooltip="From Bind Prompt or Encode Bindings."
+                ),
                 io.Combo.Input(
                     "mode",
                     options=list(MODES),

@@ -20,7 +20,7 @@ _FIXED: dict[Fact, str] = {
     NotGuided.WEIGHTS_ARE_0: "No updates: each term that applies to this prompt has a weight of 0 "
     "in R-Bind Settings.",
     NotGuided.SECOND_PASS: "Not guided: this run starts with too little noise to change the "
-    "layout, at denoise 0.6 or less. A window in R-Bind Settings guides it all the same.",
+    "layout, at denoise 0.6 or less. To guide it, add R-Bind Settings and set its window.",
     NotGuided.OUT_OF_WINDOW: "No updates: this run has none of the picture's first steps, in "
     "which R-Bind acts.",
     NotGuided.OUT_OF_TIME_RANGE: "No updates: in the guided steps the bound conditioning does not "

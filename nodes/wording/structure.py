@@ -11,7 +11,7 @@ _FIXED = {
     Structured.NOT_WIRED: "Not applied: the sampler did not get this node's conditioning. Connect "
     "it to the sampler's positive.",
     Structured.BOUND_AGAIN: "Not applied: a later node has bound the prompt again, which drops the "
-    "phrases. Put StructureDiffusion after Encode Bindings, and use only one.",
+    "phrases. Put StructureDiffusion after Bind Prompt or Encode Bindings, and use only one.",
     Structured.NEVER_CALLED: "Not applied: the sampler never used this conditioning. Check its "
     "time range; at cfg 1 a negative is not used.",
 }
