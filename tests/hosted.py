@@ -86,14 +86,14 @@ def during_sampling(model, conditioning, x, use):
 
 def sites(model, layers=None):
     architecture = architecture_of(model)
-    return architecture.choose(layers or family_of(model).layers or architecture.default_layers)
+    return architecture.choose(layers or family_of(model).layers_for(architecture))
 
 
 def reading_pass(guider, layers=None):
     """With the taps of whatever methods the conditioning has brought."""
     model, run = guider.model_patcher, guider.model_options.get(KEY)
     if run:
-        return run.reading_pass(layers or run.family.layers or run.architecture.default_layers)
+        return run.reading_pass(layers or run.family.layers_for(run.architecture))
     return ReadingPass(model, architecture_of(model), sites(model, layers), lambda _: ())
 
 

@@ -101,7 +101,7 @@ def ratio(family, frugal, subjects=0, references=0, batch=1):
             conditioning, {"reference_latents": images}
         )
     architecture = architecture_of(model)
-    chosen = architecture.choose(family_of(model).layers or architecture.default_layers)
+    chosen = architecture.choose(family_of(model).layers_for(architecture))
     count, reading, cond = counted(
         model, architecture, chosen, conditioning, shape, frugal, subjects
     )

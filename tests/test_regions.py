@@ -409,3 +409,24 @@ def test_a_reference_image_takes_the_place_of_the_order_of_mention(place, how, s
     assert "order of mention" not in referring
     assert how in referring
     assert ("order of mention" in alone) == (not place)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "usual", "papers"),
+    [
+        (
+            "SDXL",
+            {"transformer_depth_output": [0, 0, 0, 1, 1, 1, 4, 4, 4]},
+            "output.0.3",
+            "output.0-1",
+        ),
+        ("SDXL", {}, "output.0-1", "output.0-1"),
+        ("SD3", {"num_blocks": 24}, "block.5-9", "all"),
+    ],
+)
+@torch.inference_mode()
+def test_r_bind_reads_no_later_than_where_nouns_are_located_best(family, changes, usual, papers):
+    architecture = architecture_of(random_models.build(family, TINY[family][1] | changes))
+    for as_paper, expected in enumerate((usual, papers)):
+        layers = RECORDS[family].layers_for(architecture, as_paper)
+        assert architecture.choose(layers) == architecture.choose(expected)

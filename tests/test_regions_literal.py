@@ -12,7 +12,7 @@ from test_regions import PROMPT, SUBJECTS, bind
 from tiny import FAMILIES, UNETS, build, tiny_clip, tiny_model
 
 
-def dense(family, model, conditioning, size, shares_seen, cfg):
+def dense(family, model, conditioning, size, shares_seen, cfg, strength):
     """A model whose every attention is a full softmax, with the bias written out cell by cell."""
     ((tensor, extra),) = conditioning
     (bindings,) = extra[KEY]
@@ -44,6 +44,7 @@ def dense(family, model, conditioning, size, shares_seen, cfg):
             bias = torch.where(share > 0.5, gains.own * near[:, number, None], gains.rival) * (
                 2 * share - 1
             )
+            bias *= strength
             for position in member.words:
                 word = position + tokens - length
                 logits[rows, :, first : first + cells, word] += bias
@@ -57,7 +58,7 @@ def dense(family, model, conditioning, size, shares_seen, cfg):
                 own = (q @ keys.mT / q.shape[-1] ** 0.5).softmax(-1) @ values
                 lead = shares[:, number, None, :, None] - 0.5
                 weight = (replacing * 2 * lead.relu() + (0.6 - replacing) * lead) / 0.6
-                out[rows] += weight * (own - base)[rows]
+                out[rows] += strength * weight * (own - base)[rows]
         return out.transpose(1, 2).flatten(2).to(dtype)
 
     patched = model.clone()
@@ -65,7 +66,9 @@ def dense(family, model, conditioning, size, shares_seen, cfg):
     return patched
 
 
-def assert_literal(monkeypatch, family, model=None, more=None, tolerance=2e-5, size=(13, 19)):
+def assert_literal(
+    monkeypatch, family, model=None, more=None, tolerance=2e-5, size=(13, 19), strength=1.0
+):
     model, seen, change = model or tiny_model(family), [], sharing._Sharing.change
 
     def recording(tap, attention):
@@ -76,7 +79,7 @@ def assert_literal(monkeypatch, family, model=None, more=None, tolerance=2e-5, s
     monkeypatch.setattr(sharing._Sharing, "change", recording)
     # Beside a reference image, only stated places give the whole bias.
     places = "\n[place] cube: left\n[place] ball: right" * ("reference_latents" in (more or {}))
-    conditioning = bind(family, SUBJECTS + places)
+    conditioning = bind(family, SUBJECTS + places, strength)
     positive, negative, unbound = (
         node_helpers.conditioning_set_values(c, more or {})
         for c in (
@@ -88,7 +91,7 @@ def assert_literal(monkeypatch, family, model=None, more=None, tolerance=2e-5, s
     arguments = inputs(family, size, batch=2, steps=1, model=model, negative=negative, cfg=cfg)
     actual = stock(arguments | {"positive": positive})
     assert len(seen) == len(architecture_of(model).sites)
-    literal = dense(family, model, conditioning, size, seen, cfg)
+    literal = dense(family, model, conditioning, size, seen, cfg, strength)
     expected = stock(arguments | {"positive": unbound, "model": literal})
     assert not seen
     effect = distance(stock(arguments | {"positive": unbound}), expected)
@@ -105,7 +108,7 @@ def test_equals_a_dense_mask_at_an_odd_size_in_a_batch(family, monkeypatch):
 def test_equals_a_dense_mask_in_fp16(family, monkeypatch):
     with torch.inference_mode():
         half = build(family, dtype=torch.float16)
-    assert_literal(monkeypatch, family, half, tolerance=1e-2, size=(7, 9))
+    assert_literal(monkeypatch, family, half, tolerance=1e-2, size=(7, 9), strength=2.0)
 
 
 @pytest.mark.parametrize("family", ["Flux", "Flux2", "Klein", "QwenImage", "Krea2"])

@@ -248,7 +248,7 @@ def test_apply_lets_plain_conditioning_through_with_a_log_line(caplog):
     with caplog.at_level(logging.INFO):
         samples = stock(arguments | {"model": applied(arguments["model"])})
     assert torch.equal(samples, stock(arguments))
-    assert "has no bindings. Make it with Extract Bindings" in caplog.text
+    assert "has no bindings. Put Bind Prompt in place" in caplog.text
 
 
 def test_the_window_counts_steps_on_sd3_with_karras():

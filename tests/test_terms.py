@@ -156,3 +156,12 @@ def test_a_map_fits_its_own_count_best(count, places):
     maps = blobs(*places[:count])[None]
     misfits = [float(misfit(maps, asked)) for asked in range(1, 7)]
     assert misfits.index(min(misfits)) + 1 == count
+
+
+@pytest.mark.parametrize(
+    ("words", "is_several"),
+    [("crows", True), ("a flock of crows", True), ("a herd of goats", True), ("a shepherd", False)],
+)
+def test_several_are_not_drawn_to_one_place(words, is_several):
+    targets = objective(f"{words} and a scarecrow")[1]
+    assert targets.counts == ({0: None} if is_several else {})

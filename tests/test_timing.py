@@ -1,15 +1,30 @@
-"""The speed benchmark builds its own conditionings. Nothing is timed here."""
+"""The speed benchmark builds its own conditionings. No time is judged here."""
 
+from pathlib import Path
+
+import comfy.model_base
+import pytest
 import torch
-from semantic_binding.lab import random_models
-from semantic_binding.lab.bench import regions, timing
+from semantic_binding.lab.bench import regions, rivals, scenes, timing, updates
+from test_packs import part_of
 from tiny import TINY
 
 
-def test_every_contender_runs(monkeypatch):
-    with torch.inference_mode():
-        model = random_models.build("SD15", TINY["SD15"][1] | {"context_dim": 768})
-    ours = timing.Contenders(model, timing.Case(side=64))
+@pytest.fixture(autouse=True)
+def small(monkeypatch):
+    changes = {
+        "SD1.5": TINY["SD15"][1] | {"context_dim": 768},
+        "SDXL": {"model_channels": 64, "channel_mult": [1, 1, 1]},
+        "Flux.1": {"hidden_size": 128, "num_heads": 1, "depth_single_blocks": 1},
+    }
+    for name, change in changes.items():
+        model = scenes.MODELS[name]
+        monkeypatch.setitem(scenes.MODELS, name, model._replace(config=model.config | change))
+    monkeypatch.setattr(regions, "_usual_scene", lambda name: scenes.Scene(name, 64, 2))
+
+
+def test_every_contender_for_a_step_runs():
+    ours = updates.Contenders(scenes.load("SD1.5", torch.float32), updates.Case(side=64))
     ours.guided(candidates=2)
     ours.uncut()
     ours.unfused()
@@ -17,6 +32,29 @@ def test_every_contender_runs(monkeypatch):
         ours.structure(mode)
     others = {"unfused_step", "values", "conjunction"}
     assert ours.times.keys() == {"step", "update", "candidate", "uncut", *others}
-    monkeypatch.setattr(regions, "load", lambda *_: model)
-    monkeypatch.setitem(regions.CASES, "SD1.5", (64, 1.0))
-    assert "best_vs_plain" in regions.preset_costs(torch.float32, 1, 2, ["best"])
+
+
+def test_whole_runs_give_the_keys_that_programs_read():
+    settings = (["SD1.5"], torch.float32, 1)
+    presets = regions.presets(*settings)
+    assert {"fast_vs_plain", "paper_vs_plain"} < presets.keys()
+    assert presets["presets"][0]["updates"]["paper"] > 0
+    assert regions.usual(*settings)["regions_vs_plain"].keys() == {"SD1.5"}
+
+
+@pytest.mark.parametrize("result", [1.0, torch.nan])
+def test_a_contender_that_draws_nothing_of_its_own_is_not_timed(result):
+    with pytest.raises(SystemExit, match="under rival"):
+        timing.race({"plain": lambda: torch.ones(1), "rival": lambda: torch.tensor([result])}, 1)
+
+
+def test_the_rivals_run(monkeypatch):
+    if not hasattr(comfy.model_base, "MOSSImage"):
+        pytest.skip("the rivals need a newer host")
+    part_of("ComfyUI-ppm", "src")
+    freefuse = part_of("FreeFuse", "freefuse_comfyui")
+    monkeypatch.setattr(rivals, "SCENES", [scenes.Scene(name, 128) for name in ("SDXL", "Flux.1")])
+    folder = Path(freefuse.__file__).parents[2]
+    sdxl, flux = rivals.against_rivals(folder, ["SDXL", "Flux.1"], torch.float32, 1)
+    assert {"regions", "freefuse", "masked"} < flux.keys()
+    assert sdxl.keys() - flux.keys() == {"couple"}

@@ -63,7 +63,7 @@ def _miscounted(maps: Maps, counts: dict[int, int]) -> Tensor:
 
 class Focus(Term):
     name = "focus"
-    purpose = "Makes each subject appear once, in a place of its own."
+    purpose = "Draws each subject towards one place of its own."
 
     def __init__(self, problem: Problem) -> None:
         targets, count = problem.targets, len(_subjects(problem.targets))
@@ -115,7 +115,7 @@ class Attribute(Term):
 
 class Relation(Term):
     name = "relation"
-    purpose = "Keeps subjects together that hug, ride or carry each other."
+    purpose = "Draws subjects together that hug, ride or carry each other."
 
     def __init__(self, problem: Problem) -> None:
         touching = [
@@ -133,7 +133,7 @@ class Relation(Term):
 
 class Direction(Term):
     name = "direction"
-    purpose = "Makes left, right, above and below hold between two subjects."
+    purpose = "Draws two subjects to the sides that left, right, above or below asks for."
 
     def __init__(self, problem: Problem) -> None:
         fixed = problem.targets.placed
@@ -185,7 +185,7 @@ class Part(Term):
 
 class Count(Term):
     name = "count"
-    purpose = f"Makes as many of a subject as the prompt says, up to {layouts.MAX_COUNT}."
+    purpose = f"Aims at as many of a subject as the prompt says, up to {layouts.MAX_COUNT}."
 
     def __init__(self, problem: Problem) -> None:
         stated = {e: problem.targets.counts.get(e) for e in _unique(problem.targets)}

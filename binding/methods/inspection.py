@@ -30,7 +30,7 @@ def inspect(
 ) -> tuple[list[list[Reading]], list[object]]:
     """Each image's readings, with maps at the latent's size, and facts."""
     architecture = architecture_of(model)
-    sites = architecture.choose(family_of(model).layers or architecture.default_layers)
+    sites = architecture.choose(family_of(model).layers_for(architecture))
     readings: list[list[Reading]] = [[] for _ in latent]
     facts: list[object] = []
 

@@ -207,8 +207,7 @@ def with_rbind(
     if strength == 0:
         return model_with(model, RBindRequest(None, listener=listener))
     family, architecture = family_of(model), architecture_of(model)
-    papers = family.paper_layers if preset.paper_layers else None
-    layers = settings.layers or papers or family.layers or architecture.default_layers
+    layers = settings.layers or family.layers_for(architecture, preset.paper_layers)
     architecture.choose(layers)  # a bad choice fails here, at its node, before any model is loaded
     plan = make_plan(preset, strength, settings, family.window, family.default_step)
     return model_with(model, RBindRequest(plan, layers, needs_bindings, listener=listener))

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 
 from ...binding.guidance.presets import PRESETS, Settings
+from ...binding.host.sampling.method import Report, Request
 from ...binding.methods.rbind import with_rbind
+from ...binding.methods.rbind_facts import Guided
 from .scenes import Scene, load
 from .timing import peak_bytes, race
 
@@ -61,13 +63,19 @@ def scaling(models: list[str], dtype: torch.dtype | None, rounds: int) -> list[R
 
 
 def presets(models: list[str], dtype: torch.dtype | None, rounds: int) -> Row:
-    """With random weights no term ever holds, so every update is made. SD1.5 runs all presets."""
+    """SD1.5 runs all presets. An update is left out once the terms hold, so they are counted."""
 
     def measure(scene: Scene, model: Any) -> Row:
         names = PRESETS if scene.model == "SD1.5" else ("fast", "balanced")
-        guided = {name: with_rbind(model, PRESETS[name], 1.0, Settings()) for name in names}
-        runs = {name: partial(scene.sample, own, scene.bound) for name, own in guided.items()}
-        return race({"plain": scene.contenders(model)["plain"], **runs}, rounds)
+        runs, updates = {"plain": scene.contenders(model)["plain"]}, {}
+
+        def count(name: str, report: Report, request: Request) -> None:
+            updates[name] = sum(len(guided.moves) for guided in report.find(Guided))
+
+        for name in names:
+            guided = with_rbind(model, PRESETS[name], 1.0, Settings(), partial(count, name))
+            runs[name] = partial(scene.sample, guided, scene.bound)
+        return race(runs, rounds) | {"updates": updates}
 
     rows = table(map(_usual_scene, models), dtype, measure)
     sd15 = [row for row in rows if row["model"] == "SD1.5"]

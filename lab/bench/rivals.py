@@ -29,7 +29,7 @@ def against_rivals(
     folder: Path, models: list[str], dtype: torch.dtype | None, rounds: int
 ) -> list[Row]:
     freefuse = _part_of(folder / "FreeFuse" / "freefuse_comfyui", "nodes")
-    ppm = _part_of(folder / "ComfyUI-ppm", "src.attention_couple.unet_couple")
+    ppm = _part_of(folder / "ComfyUI-ppm", "src.nodes_ppm.attention_couple_ppm")
 
     def measure(scene: Scene, model: Any) -> Row:
         runs = scene.contenders(model) | {"freefuse": partial(_freefuse, freefuse, scene, model)}
@@ -47,7 +47,10 @@ def _part_of(pack: Path, module: str) -> Any:
     if not pack.is_dir():
         sys.exit(f"{pack} is missing. docs/benchmarks.md says what belongs in --rivals.")
     sys.modules.setdefault(pack.name, ModuleType(pack.name)).__path__ = [str(pack)]
-    return importlib.import_module(f"{pack.name}.{module}")
+    try:
+        return importlib.import_module(f"{pack.name}.{module}")
+    except ImportError as error:
+        sys.exit(f"{pack.name} does not load ({error}). Set COMFYUI_DIR to a newer ComfyUI.")
 
 
 def _columns(scene: Scene) -> Tensor:
@@ -82,13 +85,12 @@ def _freefuse(nodes: Any, scene: Scene, model: Any) -> Tensor:
 
 @torch.inference_mode()
 def _couple(ppm: Any, scene: Scene, model: Any) -> Tensor:
-    """The two patches that its node sets. The whole prompt is the base, and counts everywhere."""
-    patched, like = model.clone(), (model.load_device, model.model.get_dtype())
-    masks = torch.cat([torch.ones_like((own := _columns(scene))[:1]), own]).to(*like) / 2
-    patched.set_model_attn2_patch(
-        ppm.unet_attn2_couple_wrapper(scene.positive, scene.apart, len(masks), False, *like)
-    )
-    patched.set_model_attn2_output_patch(ppm.unet_attn2_output_couple_wrapper(masks))
+    """The whole prompt is the base, and counts everywhere."""
+    masks = _columns(scene)
+    inputs = {"model": model, "base_cond": scene.positive, "base_mask": torch.ones_like(masks[0])}
+    for number, (own, mask) in enumerate(zip(scene.apart, masks, strict=True), 1):
+        inputs |= {f"cond_{number}": own, f"mask_{number}": mask}
+    (patched,) = ppm.AttentionCouplePPM.execute(**inputs).args
     return scene.sample(patched, scene.positive)
 
 

@@ -83,8 +83,9 @@ class Kernels:
 
     def _general(self) -> Backend:
         backend = self.backend or host.optimized_attention
-        if getattr(backend, "__name__", "") in (*_GENERAL, "attention_pytorch"):
-            return backend
+        name = getattr(backend, "__name__", "")  # an override is given it without its wrapper
+        if name in (*_GENERAL, "attention_pytorch"):
+            return getattr(host, name)
         is_fused = comfy.model_management.pytorch_attention_enabled()  # not on older Radeons
         return host.attention_pytorch if is_fused else host.attention_sub_quad
 

@@ -1,6 +1,7 @@
 """Defaults that are known for a family of models. docs/models.md lists them."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from ...errors import BindingError
@@ -32,25 +33,31 @@ class Family:
     regions: RegionDefaults = field(default_factory=RegionDefaults)
     regions_by_sites: Mapping[int, RegionDefaults] = field(default_factory=dict)  # for variants
 
+    def layers_for(self, architecture: Architecture, as_paper: bool = False) -> str:
+        """R-Bind's. A slimmer member of the family, which lacks them, gets the next best."""
+        choices = (self.layers, self.paper_layers)
+        return _first_present(architecture, *choices[:: -1 if as_paper else 1])
+
     def regions_for(self, architecture: Architecture) -> RegionDefaults:
-        """A slimmer member of the family, which lacks its layers, gets its architecture's."""
         defaults = self.regions_by_sites.get(len(architecture.sites), self.regions)
-        try:
-            architecture.choose(defaults.layers)
-        except BindingError:
-            return replace(defaults, layers=architecture.default_layers)
-        return defaults
+        return replace(defaults, layers=_first_present(architecture, defaults.layers))
 
     @property
     def default_step(self) -> Step:
         return Step(self.step_rule, self.step)
 
 
-_EARLY_MIDDLE = "21-54%"  # blocks 5 to 12 of 24
+def _first_present(architecture: Architecture, *choices: str | None) -> str:
+    for choice in filter(None, choices):
+        with suppress(BindingError):
+            architecture.choose(choice)
+            return choice
+    return architecture.default_layers
+
 
 _FREEFUSE = "FreeFuse (yaoliliu/FreeFuse)"
 _FLUX = Family("Flux.1", "all", window=0.25)
-_DEEP = Family("", _EARLY_MIDDLE, window=0.25)
+_DEEP = Family("", "21-54%", window=0.25)
 
 # By the host's model configuration class, or one that it derives from.
 FAMILIES = {
@@ -58,13 +65,14 @@ FAMILIES = {
     "SD20": Family("SD2"),
     "SDXL": Family(
         "SDXL",
-        "output.0-1",
+        "output.0.3",
         window=0.3,
+        paper_layers="output.0-1",
         regions=RegionDefaults("output.0.3", Gains(7, 5, cfg=7), _FREEFUSE),
     ),
     "SD3": Family(
         "SD3",
-        _EARLY_MIDDLE,
+        "21-42%",  # blocks 5 to 9 of 24
         8.0,
         "gradient",
         paper_layers="all",

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from enum import Enum, auto
+from functools import lru_cache
 
 import comfy.samplers
 from torch import Tensor
@@ -21,6 +22,7 @@ class Origin(Enum):
     SETTLED_PICTURE = auto()  # a hires pass, a detailer's crop, a tile
 
 
+@lru_cache(maxsize=1)  # several methods ask, and the answer may take a search
 def origin_of(run: Run) -> Origin:
     is_new = not run.latent.any() or run.is_full
     if not is_new and _is_settled(run, run.sigmas.cpu()):

@@ -18,8 +18,8 @@ from .tokens import CLIPS, LLAMA, T5_IDS, Encoded, locate_prompt, tokenize, with
 
 KEY = "semantic_bindings"
 NO_BINDINGS = (
-    "The positive conditioning has no bindings. Make it with Extract Bindings and Encode "
-    "Bindings, in place of CLIP Text Encode."
+    "The positive conditioning has no bindings. Put Bind Prompt in place of the positive "
+    "CLIP Text Encode."
 )
 
 

@@ -9,8 +9,11 @@ from ...spec.directions import direction_of
 from ...spec.words import WordIndex
 from .tokens import Encoded
 
+_GROUPS = """crowd group couple pair duo trio family team crew gang mob army squad choir orchestra
+    audience flock herd swarm shoal fleet""".split()
 _PLURAL = re.compile(
-    r"(?:[^su']s|men|people|children|mice|geese|sheep|fish|deer|们)$", re.IGNORECASE
+    rf"(?:[^su']s|men|people|children|mice|geese|sheep|fish|deer|们|\b(?:{'|'.join(_GROUPS)}))$",
+    re.IGNORECASE,
 )
 
 

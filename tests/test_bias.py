@@ -1,0 +1,70 @@
+"""The quick forms of a biased attention, against the full softmax."""
+
+import comfy.hooks
+import pytest
+import torch
+from hosted import distance, inputs, stock
+from hypothesis import given
+from hypothesis import strategies as st
+from semantic_binding.binding.guidance.bias import Bias, in_parts
+from semantic_binding.binding.guidance.maps import Layout
+from semantic_binding.binding.host.attention import attending, texts
+from semantic_binding.binding.host.attention.kernels import Kernels
+from semantic_binding.binding.host.models import architecture_of
+from test_regions import bind, both
+from test_weights import lora_for
+from tiny import build, tiny_model
+
+gaps = st.integers(0, 5)
+
+
+@given(st.integers(1, 20), st.integers(1, 30), st.tuples(gaps, gaps, gaps), st.booleans())
+def test_in_parts_wherever_the_text_lies(tokens, cells, gaps, is_text_first):
+    (before, _, after), device = gaps, tiny_model("SD3").load_device
+    count = tokens + cells + sum(gaps)
+    second = count - after - (cells if is_text_first else tokens)
+    text_at, start = (before, second) if is_text_first else (second, before)
+    layout = Layout((1, cells), tokens, start, count, text_at=text_at)
+    torch.manual_seed(count)
+    q, k, v = torch.randn(3, 2, 3, count, 16).to(device)
+    bias = Bias(5 * torch.randn(2, 3, cells).to(q), torch.rand(2, 3, tokens).round().to(q))
+    logits = q @ k.mT / 4
+    logits[:, :, layout.image, layout.text] += bias.dense()
+    logits[:, :, layout.text, layout.image] += bias.dense().mT
+    actual = in_parts(q, k, v, layout, bias, Kernels.with_totals)
+    assert distance(actual, logits.softmax(-1) @ v) < 1e-5
+
+
+def projections(model, positive):
+    """The picture, and how often the first site made keys."""
+    calls, layer = [], architecture_of(model).sites[0].module.to_k
+    with layer.register_forward_hook(lambda *_: calls.append(1)):
+        return stock(inputs(model=model, positive=positive, cfg=1.0, steps=5)), len(calls)
+
+
+def test_own_encodings_are_projected_once_if_there_is_room(monkeypatch):
+    kept, few = projections(tiny_model("SD15"), bind("SD15"))
+    monkeypatch.setattr(texts, "_KEPT_BYTES", 0)
+    again, many = projections(tiny_model("SD15"), bind("SD15"))
+    assert (few, many) == (5 + 1, 5 + 3)
+    assert torch.equal(kept, again)
+
+
+@torch.inference_mode()
+def test_own_encodings_follow_a_lora_that_changes_during_the_run(monkeypatch):
+    model, frames = build("SD15"), comfy.hooks.HookKeyframeGroup()
+    for strength, start in ((1.0, 0.0), (0.0, 0.1)):
+        frames.add(comfy.hooks.HookKeyframe(strength, start))
+    hooks = comfy.hooks.create_hook_lora(lora_for(model), 1.0, 0.0)
+    hooks.set_keyframes_on_hooks(frames)
+    positive = comfy.hooks.set_hooks_for_conditioning(bind("SD15"), hooks)
+    actual = projections(model, positive)[0]
+    monkeypatch.setattr(texts, "_KEPT_BYTES", 0)
+    assert torch.equal(actual, projections(model, positive)[0])
+
+
+@pytest.mark.parametrize("family", ["SD3.5", "Flux", "ZImage", "QwenImage"])
+def test_sampling_widens_no_head(family, monkeypatch):
+    monkeypatch.setattr(attending, "widened", None)
+    bound, unbound = both(family, steps=1)
+    assert not torch.equal(stock(bound), stock(unbound))
