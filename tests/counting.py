@@ -54,7 +54,7 @@ class Regions(Tap):
         if not self.texts:
             return a.biased(Bias(gains, words))
         mixture = Mixture(slice(None), gains[..., None].unbind(1), gains[:, 0, :, None])
-        return a.biased(Bias(gains, words), (OtherTexts(self.texts).keys(a, False), mixture))
+        return a.biased(Bias(gains, words), (OtherTexts(self.texts, META).keys(a, False), mixture))
 
 
 def fused(q, k, v, attn_mask=None, scale=None, **_):

@@ -42,9 +42,14 @@ def projections(model, positive):
         return stock(inputs(model=model, positive=positive, cfg=1.0, steps=5)), len(calls)
 
 
+def without_room(monkeypatch):
+    for name in ("_KEPT_BYTES", "_OF_FREE_MEMORY"):
+        monkeypatch.setattr(texts, name, 0)
+
+
 def test_own_encodings_are_projected_once_if_there_is_room(monkeypatch):
     kept, few = projections(tiny_model("SD15"), bind("SD15"))
-    monkeypatch.setattr(texts, "_KEPT_BYTES", 0)
+    without_room(monkeypatch)
     again, many = projections(tiny_model("SD15"), bind("SD15"))
     assert (few, many) == (5 + 1, 5 + 3)
     assert torch.equal(kept, again)
@@ -59,7 +64,7 @@ def test_own_encodings_follow_a_lora_that_changes_during_the_run(monkeypatch):
     hooks.set_keyframes_on_hooks(frames)
     positive = comfy.hooks.set_hooks_for_conditioning(bind("SD15"), hooks)
     actual = projections(model, positive)[0]
-    monkeypatch.setattr(texts, "_KEPT_BYTES", 0)
+    without_room(monkeypatch)
     assert torch.equal(actual, projections(model, positive)[0])
 
 

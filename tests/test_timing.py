@@ -20,7 +20,6 @@ def small(monkeypatch):
     for name, change in changes.items():
         model = scenes.MODELS[name]
         monkeypatch.setitem(scenes.MODELS, name, model._replace(config=model.config | change))
-    monkeypatch.setattr(regions, "_usual_scene", lambda name: scenes.Scene(name, 64, 2))
 
 
 def test_every_contender_for_a_step_runs():
@@ -35,11 +34,11 @@ def test_every_contender_for_a_step_runs():
 
 
 def test_whole_runs_give_the_keys_that_programs_read():
-    settings = (["SD1.5"], torch.float32, 1)
-    presets = regions.presets(*settings)
+    bench = regions.Bench(["SD1.5"], torch.float32, 1, shrink=8, steps=2)
+    presets = regions.presets(bench)
     assert {"fast_vs_plain", "paper_vs_plain"} < presets.keys()
     assert presets["presets"][0]["updates"]["paper"] > 0
-    assert regions.usual(*settings)["regions_vs_plain"].keys() == {"SD1.5"}
+    assert regions.usual(bench)["regions_vs_plain"].keys() == {"SD1.5"}
 
 
 @pytest.mark.parametrize("result", [1.0, torch.nan])
@@ -55,6 +54,6 @@ def test_the_rivals_run(monkeypatch):
     freefuse = part_of("FreeFuse", "freefuse_comfyui")
     monkeypatch.setattr(rivals, "SCENES", [scenes.Scene(name, 128) for name in ("SDXL", "Flux.1")])
     folder = Path(freefuse.__file__).parents[2]
-    sdxl, flux = rivals.against_rivals(folder, ["SDXL", "Flux.1"], torch.float32, 1)
+    sdxl, flux = rivals.against_rivals(folder, regions.Bench(["SDXL", "Flux.1"], None, 1))
     assert {"regions", "freefuse", "masked"} < flux.keys()
     assert sdxl.keys() - flux.keys() == {"couple"}

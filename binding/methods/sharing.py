@@ -132,7 +132,9 @@ class Part:
         self.regions = Regions(self.cast, self.size, has_prior, device)
         self.apart = contexts(run.patcher, run.architecture, prepared.apart)
         self.others = (
-            OtherTexts(self.apart) if self.apart and not self.regions.is_free.all() else None
+            OtherTexts(self.apart, run.patcher.load_device)
+            if self.apart and not self.regions.is_free.all()
+            else None
         )
         # Per member, its noun and the words that are biased.
         members = self.cast.members

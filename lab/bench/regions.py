@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -26,30 +26,41 @@ _LARGER: tuple[Row, ...] = (
 )
 
 
-def table(
-    scenes: Iterable[Scene], dtype: torch.dtype | None, measure: Callable[[Scene, Any], Row]
-) -> list[Row]:
-    rows = []
-    for name, own in groupby(scenes, lambda scene: scene.model):
-        model = load(name, dtype)
-        for scene in own:
-            rows.append(asdict(scene) | measure(scene, model))
-            print(rows[-1], file=sys.stderr)
-        del model
-    return rows
+@dataclass(frozen=True)
+class Bench:
+    """What the command line has chosen."""
+
+    models: list[str]
+    dtype: torch.dtype | None
+    rounds: int
+    shrink: int = 1  # a divisor for each picture's side
+    steps: int | None = None  # in place of each scene's own
+
+    def table(self, scenes: Iterable[Scene], measure: Callable[[Scene, Any], Row]) -> list[Row]:
+        rows = []
+        for name, own in groupby((s for s in scenes if s.model in self.models), lambda s: s.model):
+            model = load(name, self.dtype)
+            for scene in own:
+                scene = replace(
+                    scene, side=scene.side // self.shrink, steps=self.steps or scene.steps
+                )
+                rows.append(asdict(scene) | measure(scene, model))
+                print(rows[-1], file=sys.stderr)
+            del model
+        return rows
 
 
 def _usual_scene(name: str) -> Scene:
     return Scene(name, 512, 20, 7.5) if name == "SD1.5" else Scene(name)
 
 
-def usual(models: list[str], dtype: torch.dtype | None, rounds: int) -> Row:
+def usual(bench: Bench) -> Row:
     def measure(scene: Scene, model: Any) -> Row:
         step = replace(scene, steps=1).contenders(model)
         plain, regions = (peak_bytes(run) + model.model_size() for run in step.values())
-        return race(scene.contenders(model), rounds) | {"memory": regions / plain}
+        return race(scene.contenders(model), bench.rounds) | {"memory": regions / plain}
 
-    rows = table(map(_usual_scene, models), dtype, measure)
+    rows = bench.table(map(_usual_scene, bench.models), measure)
     return {
         "regions_vs_plain": {row["model"]: row["regions"] for row in rows},
         "regions_memory_vs_plain": {row["model"]: row["memory"] for row in rows},
@@ -57,12 +68,12 @@ def usual(models: list[str], dtype: torch.dtype | None, rounds: int) -> Row:
     }
 
 
-def scaling(models: list[str], dtype: torch.dtype | None, rounds: int) -> list[Row]:
-    scenes = (Scene(name, **larger) for name in models for larger in _LARGER)
-    return table(scenes, dtype, lambda scene, model: race(scene.contenders(model), rounds))
+def scaling(bench: Bench) -> list[Row]:
+    scenes = (Scene(name, **larger) for name in bench.models for larger in _LARGER)
+    return bench.table(scenes, lambda scene, model: race(scene.contenders(model), bench.rounds))
 
 
-def presets(models: list[str], dtype: torch.dtype | None, rounds: int) -> Row:
+def presets(bench: Bench) -> Row:
     """SD1.5 runs all presets. An update is left out once the terms hold, so they are counted."""
 
     def measure(scene: Scene, model: Any) -> Row:
@@ -75,8 +86,8 @@ def presets(models: list[str], dtype: torch.dtype | None, rounds: int) -> Row:
         for name in names:
             guided = with_rbind(model, PRESETS[name], 1.0, Settings(), partial(count, name))
             runs[name] = partial(scene.sample, guided, scene.bound)
-        return race(runs, rounds) | {"updates": updates}
+        return race(runs, bench.rounds) | {"updates": updates}
 
-    rows = table(map(_usual_scene, models), dtype, measure)
+    rows = bench.table(map(_usual_scene, bench.models), measure)
     sd15 = [row for row in rows if row["model"] == "SD1.5"]
     return {f"{name}_vs_plain": row[name] for row in sd15 for name in PRESETS} | {"presets": rows}

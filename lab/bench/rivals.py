@@ -12,22 +12,21 @@ import nodes as host_nodes
 import torch
 from torch import Tensor
 
-from .regions import Row, table
-from .scenes import Scene
+from .regions import Bench, Row
+from .scenes import CUT_FLUX, MODELS, Scene
 from .timing import race
 
 # From FreeFuse's workflows: the share of the steps before it has its masks, and its two biases.
-_FREEFUSE = {"SDXL": (10 / 30, 5.0, 7.0), "Flux.1": (5 / 28, 5.0, 1.0)}
+_FREEFUSE = {"SDXL": (10 / 30, 5.0, 7.0), "Flux": (5 / 28, 5.0, 1.0)}
+_FREEFUSE_BLOCK = 18  # of Flux, where it reads them
 SCENES = [
     Scene(model, steps=steps, cfg=cfg, subjects=subjects)
-    for model, steps, cfg in (("SDXL", 8, 1.0), ("SDXL", 30, 7.0), ("Flux.1", 8, 1.0))
+    for model, steps, cfg in (("SDXL", 8, 1), ("SDXL", 30, 7), ("Flux.1", 8, 1), (CUT_FLUX, 8, 1))
     for subjects in (2, 4)
 ]
 
 
-def against_rivals(
-    folder: Path, models: list[str], dtype: torch.dtype | None, rounds: int
-) -> list[Row]:
+def against_rivals(folder: Path, bench: Bench) -> list[Row]:
     freefuse = _part_of(folder / "FreeFuse" / "freefuse_comfyui", "nodes")
     ppm = _part_of(folder / "ComfyUI-ppm", "src.nodes_ppm.attention_couple_ppm")
 
@@ -37,9 +36,9 @@ def against_rivals(
             runs["couple"] = partial(_couple, ppm, scene, model)
         if scene.cfg == 1:
             runs["masked"] = partial(_masked, scene, model)
-        return race(runs, rounds)
+        return race(runs, bench.rounds)
 
-    return table((scene for scene in SCENES if scene.model in models), dtype, measure)
+    return bench.table(SCENES, measure)
 
 
 def _part_of(pack: Path, module: str) -> Any:
@@ -63,7 +62,7 @@ def _columns(scene: Scene) -> Tensor:
 @torch.inference_mode()
 def _freefuse(nodes: Any, scene: Scene, model: Any) -> Tensor:
     """With no LoRAs, which is its cheapest. Its masks follow the seed, so each run finds them."""
-    share, rival, own = _FREEFUSE[scene.model]
+    share, rival, own = _FREEFUSE[MODELS[scene.model].kind]
     tokens = {f"subject{at}": [list(span)] for at, span in enumerate(scene.spans)}
     data = {
         "adapters": [{"name": name} for name in tokens],
@@ -73,8 +72,11 @@ def _freefuse(nodes: Any, scene: Scene, model: Any) -> Tensor:
     }
     inputs = (model, scene.positive, scene.negative, scene.latent, data)
     sampling = (0, scene.steps, round(share * scene.steps), scene.cfg, "euler", "simple")
+    block = min(_FREEFUSE_BLOCK, MODELS[scene.model].config.get("depth", 1) - 1)
     with redirect_stdout(sys.stderr):
-        first, masks, _ = nodes.FreeFusePhase1Sampler().collect_masks(*inputs, *sampling)
+        first, masks, _ = nodes.FreeFusePhase1Sampler().collect_masks(
+            *inputs, *sampling, block, block
+        )
         if not masks.get("similarity_maps"):
             sys.exit("FreeFuse found no masks; its message is above.")
         (patched,) = nodes.FreeFuseMaskApplicator().apply_masks(

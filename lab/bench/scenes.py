@@ -41,6 +41,9 @@ MODELS = {
     "Z-Image": Model("ZImage", Z_IMAGE, 2560, 1, lambda t: t + 8, torch.bfloat16),
     "Flux.1": Model("Flux", FLUX, 4096, 768, lambda t: max(t, 256), torch.bfloat16),
 }
+MODELS[CUT_FLUX := "Flux.1, 2+4 blocks"] = MODELS["Flux.1"]._replace(  # for a CPU's memory
+    config=FLUX | {"depth": 2, "depth_single_blocks": 4}
+)
 _TOKENS_PER_WORD = 1.3
 _ABOUT_SUBJECTS = 0.8  # of a prompt
 

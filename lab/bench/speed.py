@@ -5,7 +5,7 @@ import json
 import subprocess
 import sys
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import groupby
 from pathlib import Path
 from pprint import pformat
@@ -87,15 +87,18 @@ def update(dtype: str, rounds: int) -> dict[str, Any]:
     return result | {"seconds": t, "peak_gb": memory}
 
 
-def wide(models: list[str], dtype: torch.dtype | None, rounds: int) -> list[dict[str, Any]]:
+def wide(bench: regions.Bench) -> list[dict[str, Any]]:
     rows = []
-    for name, cases in groupby((c for c in WIDE if c.model in models), lambda case: case.model):
-        model = load(name, dtype)
+    for name, cases in groupby(
+        (c for c in WIDE if c.model in bench.models), lambda case: case.model
+    ):
+        model = load(name, bench.dtype)
         for case in cases:
+            case = replace(case, side=case.side // bench.shrink)
             ours = Contenders(model, case)
             ours.guided()  # warms up
             ours.times.clear()
-            for _ in range(rounds):
+            for _ in range(bench.rounds):
                 ours.guided()
             t = medians(ours.times)
             rows.append(asdict(case) | t | {"update_vs_step": t["update"] / t["step"]})
@@ -108,10 +111,12 @@ def _arguments(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="dev.py bench speed", description=__doc__)
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--part", nargs="+", choices=PARTS, default=PARTS[:3])
-    models = [*MODELS][: None if torch.cuda.is_available() else 3]
+    models = [*MODELS][: -1 if torch.cuda.is_available() else 3]
     parser.add_argument("--models", nargs="+", choices=MODELS, default=models)
     parser.add_argument("--dtype", choices=DTYPES, help="by default the host's choice")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--shrink", type=int, default=1, help="divides each picture's side")
+    parser.add_argument("--steps", type=int, help="of each whole run")
     parser.add_argument("--rivals", type=Path, help="a folder with FreeFuse and ComfyUI-ppm in it")
     parser.add_argument("--memory-of", choices=("ours", "peer"), help=argparse.SUPPRESS)
     args = parser.parse_args(argv)
@@ -133,14 +138,14 @@ def main(argv: list[str]) -> None:
         )()
         print(_peak_gb())
         return
-    settings = (args.models, dtype, args.rounds)
+    bench = regions.Bench(args.models, dtype, args.rounds, args.shrink, args.steps)
     parts: dict[str, Callable[[], dict[str, Any]]] = {
         "update": lambda: update(for_sd15, args.rounds),
-        "presets": lambda: regions.presets(*settings),
-        "regions": lambda: regions.usual(*settings),
-        "scaling": lambda: {"scaling": regions.scaling(*settings)},
-        "rivals": lambda: {"rivals": against_rivals(args.rivals, *settings)},
-        "wide": lambda: {"wide": wide(*settings)},
+        "presets": lambda: regions.presets(bench),
+        "regions": lambda: regions.usual(bench),
+        "scaling": lambda: {"scaling": regions.scaling(bench)},
+        "rivals": lambda: {"rivals": against_rivals(args.rivals, bench)},
+        "wide": lambda: {"wide": wide(bench)},
         "latency": lambda: {"latency": latencies()},
     }
     device = torch.cuda.get_device_name() if on_gpu else f"CPU, {torch.get_num_threads()} threads"

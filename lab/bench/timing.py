@@ -36,16 +36,17 @@ def medians(times: Times) -> dict[str, float]:
 def race(contenders: Mapping[str, Callable[[], Tensor]], rounds: int) -> dict[str, float]:
     """The seconds of a whole "plain" run, and each other contender's time against it.
 
-    A first round warms up, and shows that each contender changes the picture. The ratios are
-    medians over the further rounds, whose order alternates.
+    The ratios are medians over rounds, whose order alternates. A GPU gets one more to warm up.
     """
-    results, times = {name: run() for name, run in contenders.items()}, Times(list)
-    plain = results.pop("plain")
-    if idle := [name for name, x in results.items() if x.equal(plain) or not x.isfinite().all()]:
-        sys.exit(f"The picture is the plain one, or not finite, under {' and '.join(idle)}.")
-    for number in range(rounds):
-        for name in [*contenders][:: -1 if number % 2 else 1]:
-            timed(times, name, contenders[name])()
+    times, spare = Times(list), int(torch.cuda.is_available())
+    for number in range(spare + rounds):
+        order = [*contenders][:: -1 if number % 2 else 1]
+        found = {name: timed(times, name, contenders[name])() for name in order}
+        plain = found.pop("plain")
+        if idle := [name for name, x in found.items() if x.equal(plain) or not x.isfinite().all()]:
+            sys.exit(f"The picture is the plain one, or not finite, under {' and '.join(idle)}.")
+        if number < spare:
+            times.clear()
     seconds = torch.tensor(times.pop("plain"))
     ratios = {name: torch.tensor(own) / seconds for name, own in times.items()}
     return {name: x.quantile(0.5).item() for name, x in ({"plain_s": seconds} | ratios).items()}

@@ -3,24 +3,26 @@
 from collections.abc import Hashable
 from itertools import groupby
 
+import comfy.model_management
 import torch
 from torch import Tensor
 
 from .attending import Attention, Keys
 
 # Kept keys and values save projections, and on a full card the streaming of their weights.
-_KEPT_BYTES = 2**27
+_KEPT_BYTES, _OF_FREE_MEMORY = 2**27, 1 / 8  # whichever is more
 
 
 class OtherTexts:
     """For one run."""
 
-    def __init__(self, texts: list[Tensor]) -> None:
+    def __init__(self, texts: list[Tensor], device: torch.device) -> None:
         """Each is (1, t, C)."""
         self._joined, lengths = torch.cat(texts, 1), (text.shape[1] for text in texts)
         self._runs = [(len([*same]), length) for length, same in groupby(lengths)]
         self._kept: dict[Hashable, Keys] = {}
-        self._room = _KEPT_BYTES
+        free = comfy.model_management.get_free_memory(device)
+        self._room = max(_KEPT_BYTES, _OF_FREE_MEMORY * free)
 
     def keys(self, attention: Attention, is_steady: bool) -> Keys:
         """`is_steady` says that the site's weights are the same at every step."""

@@ -37,6 +37,7 @@ class Footprint:
     def __init__(self, reading: ReadingPass, cond: Cond) -> None:
         self._reading, self._cond = reading, cond
         self._blocks = list(_blocks(reading))
+        self._known: dict[torch.Size, list[_Cost]] = {}
 
     @property
     def modules(self) -> list[nn.Module]:
@@ -44,7 +45,9 @@ class Footprint:
 
     def needed(self, shape: torch.Size, frugal: bool) -> int:
         """Bytes for a latent of this shape. A frugal pass holds one image and one block."""
-        costs, dtype = list(self._costs(shape)), compute_dtype(self._reading.patcher.model)
+        if shape not in self._known:
+            self._known[shape] = list(self._costs(shape))
+        costs, dtype = self._known[shape], compute_dtype(self._reading.patcher.model)
         held = peak = 0.0
         for given, kept, working in costs:
             held += given if frugal else kept

@@ -41,6 +41,7 @@ class GradientPass:
     def __init__(self, reading: ReadingPass) -> None:
         self._reading, self._patcher, self._model = reading, reading.patcher, reading.patcher.model
         self._chained: dict[int, ChainedAttention] = {}
+        self._footprints: dict[object, Footprint] = {}
         self._backend = differentiable_backend()
         self.frugal = False
 
@@ -64,7 +65,8 @@ class GradientPass:
             advice = "Use Bind Prompt, which needs none."
             raise NoGradient(f"ComfyUI's {family.name} has no backward pass", advice)
         parts: list[Tensor] = []
-        footprint = Footprint(self._reading, cond)
+        if (footprint := self._footprints.get(cond["uuid"])) is None:
+            footprint = self._footprints[cond["uuid"]] = Footprint(self._reading, cond)
 
         def differentiate(forward: Forward, call: Call) -> Tensor:
             def run(rows: slice) -> tuple[Tensor, Tensor]:
