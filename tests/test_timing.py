@@ -5,7 +5,8 @@ from pathlib import Path
 import comfy.model_base
 import pytest
 import torch
-from semantic_binding.lab.bench import regions, rivals, scenes, timing, updates
+from semantic_binding.lab.bench import operations, regions, rivals, scenes, timing, updates
+from semantic_binding.lab.weightless import META, weightless
 from test_packs import part_of
 from tiny import TINY
 
@@ -57,3 +58,13 @@ def test_the_rivals_run(monkeypatch):
     sdxl, flux = rivals.against_rivals(folder, regions.Bench(["SDXL", "Flux.1"], None, 1))
     assert {"regions", "freefuse", "masked"} < flux.keys()
     assert sdxl.keys() - flux.keys() == {"couple"}
+
+
+def test_operations_are_counted_through_linear_layers_and_the_backward(monkeypatch):
+    monkeypatch.setattr(operations, "usual_scene", lambda name: scenes.Scene(name, 256, 4))
+    (row,) = operations.operations(["SD1.5"])
+    assert 1 < row["regions"] < row["fast"] <= row["balanced"]
+    x, weight = torch.empty(2, 3, 5, device=META), torch.empty(7, 5, device=META)
+    with torch.inference_mode(), weightless() as counter:
+        torch.nn.functional.linear(x, weight)
+    assert counter.operations == 2 * (2 * 3) * 5 * 7

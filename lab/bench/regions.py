@@ -50,8 +50,23 @@ class Bench:
         return rows
 
 
-def _usual_scene(name: str) -> Scene:
+def usual_scene(name: str) -> Scene:
     return Scene(name, 512, 20, 7.5) if name == "SD1.5" else Scene(name)
+
+
+def larger_scenes(name: str) -> list[Scene]:
+    return [Scene(name, **larger) for larger in _LARGER] if name != "SD1.5" else []
+
+
+def with_presets(model: Any, names: Iterable[str]) -> tuple[dict[str, Any], dict[str, int]]:
+    """A model for each, and how many updates its last run made. None is made once terms hold."""
+    updates: dict[str, int] = {}
+
+    def count(name: str, report: Report, request: Request) -> None:
+        updates[name] = sum(len(guided.moves) for guided in report.find(Guided))
+
+    models = {n: with_rbind(model, PRESETS[n], 1.0, Settings(), partial(count, n)) for n in names}
+    return models, updates
 
 
 def usual(bench: Bench) -> Row:
@@ -60,7 +75,7 @@ def usual(bench: Bench) -> Row:
         plain, regions = (peak_bytes(run) + model.model_size() for run in step.values())
         return race(scene.contenders(model), bench.rounds) | {"memory": regions / plain}
 
-    rows = bench.table(map(_usual_scene, bench.models), measure)
+    rows = bench.table(map(usual_scene, bench.models), measure)
     return {
         "regions_vs_plain": {row["model"]: row["regions"] for row in rows},
         "regions_memory_vs_plain": {row["model"]: row["memory"] for row in rows},
@@ -69,25 +84,20 @@ def usual(bench: Bench) -> Row:
 
 
 def scaling(bench: Bench) -> list[Row]:
-    scenes = (Scene(name, **larger) for name in bench.models for larger in _LARGER)
+    scenes = (scene for name in bench.models for scene in larger_scenes(name))
     return bench.table(scenes, lambda scene, model: race(scene.contenders(model), bench.rounds))
 
 
 def presets(bench: Bench) -> Row:
-    """SD1.5 runs all presets. An update is left out once the terms hold, so they are counted."""
+    """SD1.5 runs all presets."""
 
     def measure(scene: Scene, model: Any) -> Row:
         names = PRESETS if scene.model == "SD1.5" else ("fast", "balanced")
-        runs, updates = {"plain": scene.contenders(model)["plain"]}, {}
-
-        def count(name: str, report: Report, request: Request) -> None:
-            updates[name] = sum(len(guided.moves) for guided in report.find(Guided))
-
-        for name in names:
-            guided = with_rbind(model, PRESETS[name], 1.0, Settings(), partial(count, name))
-            runs[name] = partial(scene.sample, guided, scene.bound)
+        guided, updates = with_presets(model, names)
+        runs = {name: partial(scene.sample, own, scene.bound) for name, own in guided.items()}
+        runs["plain"] = partial(scene.sample, model, scene.positive)
         return race(runs, bench.rounds) | {"updates": updates}
 
-    rows = bench.table(map(_usual_scene, bench.models), measure)
+    rows = bench.table(map(usual_scene, bench.models), measure)
     sd15 = [row for row in rows if row["model"] == "SD1.5"]
     return {f"{name}_vs_plain": row[name] for row in sd15 for name in PRESETS} | {"presets": rows}

@@ -101,7 +101,7 @@ class Scene:
         """As Bind Prompt makes it. Each subject has a noun, and one part with its colour."""
         members = (Member("noun", (s[0],), tuple(s), has_parts=True) for s in self.spans)
         nouns, colours, parts = (
-            [(Word("word", (span[at],)),) for span in self.spans] for at in range(3)
+            [(Word(f"word{span[at]}", (span[at],)),) for span in self.spans] for at in range(3)
         )
         count = self.subjects
         owners = {at: at % count for at in range(2 * count)}

@@ -17,13 +17,14 @@ import torch
 
 from . import regions
 from .latency import latencies
+from .operations import operations
 from .rivals import against_rivals
 from .scenes import MODELS, load
 from .timing import medians, timed
 from .updates import Case, Contenders
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-PARTS = ("update", "presets", "regions", "scaling", "rivals", "wide", "latency")
+PARTS = ("update", "presets", "regions", "scaling", "rivals", "wide", "operations", "latency")
 WIDE = (
     Case(),
     Case(batch=4),
@@ -146,6 +147,7 @@ def main(argv: list[str]) -> None:
         "scaling": lambda: {"scaling": regions.scaling(bench)},
         "rivals": lambda: {"rivals": against_rivals(args.rivals, bench)},
         "wide": lambda: {"wide": wide(bench)},
+        "operations": lambda: {"operations": operations(args.models)},
         "latency": lambda: {"latency": latencies()},
     }
     device = torch.cuda.get_device_name() if on_gpu else f"CPU, {torch.get_num_threads()} threads"

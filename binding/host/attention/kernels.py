@@ -69,7 +69,7 @@ class Kernels:
         Only the kernels themselves give those, so the one that the host would get is called.
         """
         aten = torch.ops.aten
-        if q.is_cpu:
+        if not q.is_cuda:
             return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=mask)
         choice = _choice(q, k, v, mask)
         if choice == SDPBackend.FLASH_ATTENTION:
