@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from semantic_binding.binding.guidance.bias import Bias, in_parts
 from semantic_binding.binding.guidance.maps import Layout
-from semantic_binding.binding.host.attention import attending, texts
+from semantic_binding.binding.host.attention import attending, kernels, texts
 from semantic_binding.binding.host.attention.kernels import Kernels
 from semantic_binding.binding.host.models import architecture_of
 from test_regions import bind, both
@@ -73,3 +73,13 @@ def test_sampling_widens_no_head(family, monkeypatch):
     monkeypatch.setattr(attending, "widened", None)
     bound, unbound = both(family, steps=1)
     assert not torch.equal(stock(bound), stock(unbound))
+
+
+@pytest.mark.parametrize("choice", kernels._FUSED)
+def test_each_of_cudas_kernels_gives_one_total_per_query(choice, monkeypatch):
+    """On the meta device, which knows their arguments and shapes."""
+    monkeypatch.setattr(kernels, "_choice", lambda *_: choice)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    q, k, mask = (torch.empty(2, h, n, 16, device="meta") for h, n in ((3, 45), (3, 16), (1, 45)))
+    out, totals = Kernels.with_totals(q, k, k, mask)
+    assert (out.shape, totals.shape) == (q.shape, q.shape[:3])

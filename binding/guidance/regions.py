@@ -147,7 +147,7 @@ def noun_maps(
         mask = (mask if mask.shape[2] == 1 else mask[:, :, at.flatten()]).to(q.dtype)
     marks = k.new_zeros(k.shape[2], max(k.shape[3], len(nouns)))
     marks[layout.text, : len(nouns)] = (_MARK * nouns.T).to(k.dtype)
-    values = marks.expand(*k.shape[:2], -1, -1)
+    values = marks.repeat(*k.shape[:2], 1, 1)  # some of CUDA's kernels misread a broadcast
     out = F.scaled_dot_product_attention(q[:, :, at.flatten()], k, values, mask)
     maps = out[..., : len(nouns)].float().mean(1).mT.nan_to_num(0, 0, 0) + 1e-9
     return (maps / maps.mean(-1, keepdim=True)).unflatten(-1, at.shape)

@@ -1,7 +1,7 @@
 """One site's attention, with whatever the taps have changed about it, and its output.
 
 Shapes: B batch, R some of its rows, H heads, I image positions, N all tokens, D head width,
-C = H * D, t a text's tokens, S texts.
+C = H * D, t a text's tokens.
 """
 
 from collections.abc import Callable
@@ -33,7 +33,7 @@ class Mixture(NamedTuple):
     total: Tensor  # (B, I, 1)
 
 
-Keys = list[tuple[Tensor, Tensor]]  # keys and values (S, H, t, D) of each run of equally long texts
+Keys = list[tuple[Tensor, Tensor]]  # each text's keys and values (1, H, t, D)
 
 
 @dataclass(frozen=True)
@@ -96,14 +96,14 @@ def cross(a: Attention, read: Read, kernels: Kernels, stock: Stock) -> Tensor:
 
 
 def _add_others(out: Tensor, q: Tensor, keys: Keys, mixture: Mixture, kernels: Kernels) -> None:
-    """All rows read the same texts, so they go as one long picture, with a batch row per text."""
+    """All rows read the same texts, so they go as one long picture.
+
+    Nothing is broadcast over a batch, which some of CUDA's kernels get wrong.
+    """
     if len(q) > 1:
         q = q.transpose(1, 2).flatten(0, 1).transpose(0, 1)[None]
-    weights = iter(mixture.weights)
-    for k, v in keys:
-        read = merge_heads(kernels.general(q.expand(len(k), -1, -1, -1), k, v, None))
-        for one in read.reshape(-1, *out.shape):
-            out.addcmul_(one, next(weights))
+    for (k, v), weight in zip(keys, mixture.weights, strict=True):
+        out.addcmul_(kernels.general(q, k, v, None).transpose(1, 2).reshape(out.shape), weight)
 
 
 def joint(a: Attention, read: Read, kernels: Kernels, stock: Stock) -> Tensor:

@@ -60,6 +60,7 @@ class Kernels:
         """Whether `with_totals` can stand in. It has no backward, and AMD's totals differ."""
         is_known = q.is_cpu or (q.is_cuda and not torch.version.hip)
         is_plain = not self.has_other and self._general() is host.attention_pytorch
+        is_known &= q.shape[-1] % 8 == 0  # the kernels themselves pad nothing
         return is_known and is_plain and not torch.is_grad_enabled() and _choice(q, q, q) in _FUSED
 
     @staticmethod

@@ -1,7 +1,6 @@
 """Texts that cross-attention reads beside the sampler's."""
 
 from collections.abc import Hashable
-from itertools import groupby
 
 import comfy.model_management
 import torch
@@ -18,8 +17,7 @@ class OtherTexts:
 
     def __init__(self, texts: list[Tensor], device: torch.device) -> None:
         """Each is (1, t, C)."""
-        self._joined, lengths = torch.cat(texts, 1), (text.shape[1] for text in texts)
-        self._runs = [(len([*same]), length) for length, same in groupby(lengths)]
+        self._joined, self._lengths = torch.cat(texts, 1), [text.shape[1] for text in texts]
         self._kept: dict[Hashable, Keys] = {}
         free = comfy.model_management.get_free_memory(device)
         self._room = max(_KEPT_BYTES, _OF_FREE_MEMORY * free)
@@ -31,12 +29,7 @@ class OtherTexts:
         if is_steady and place in self._kept:
             return self._kept[place]
         k, v = (attention.projected(self._joined, layer) for layer in ("to_k", "to_v"))
-        keys = [*zip(self._split(k), self._split(v), strict=True)]
+        keys = [*zip(k.split(self._lengths, 2), v.split(self._lengths, 2), strict=True)]
         if is_steady and (size := k.nbytes + v.nbytes) <= self._room:
             self._kept[place], self._room = keys, self._room - size
         return keys
-
-    def _split(self, x: Tensor) -> list[Tensor]:
-        parts = x[0].split([count * length for count, length in self._runs], 1)
-        pairs = zip(parts, self._runs, strict=True)
-        return [part.unflatten(1, sizes).transpose(0, 1) for part, sizes in pairs]
