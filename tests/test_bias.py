@@ -18,15 +18,16 @@ from tiny import build, tiny_model
 gaps = st.integers(0, 5)
 
 
-@given(st.integers(1, 20), st.integers(1, 30), st.tuples(gaps, gaps, gaps), st.booleans())
-def test_in_parts_wherever_the_text_lies(tokens, cells, gaps, is_text_first):
+@given(st.integers(1, 20), st.integers(1, 30), st.tuples(gaps, gaps, gaps), st.booleans(), gaps)
+def test_in_parts_wherever_the_text_lies(tokens, cells, gaps, is_text_first, cached):
     (before, _, after), device = gaps, tiny_model("SD3").load_device
     count = tokens + cells + sum(gaps)
     second = count - after - (cells if is_text_first else tokens)
     text_at, start = (before, second) if is_text_first else (second, before)
     layout = Layout((1, cells), tokens, start, count, text_at=text_at)
     torch.manual_seed(count)
-    q, k, v = torch.randn(3, 2, 3, count, 16).to(device)
+    q, k, v = torch.randn(3, 2, 3, count + cached, 16).to(device)
+    q = q[:, :, :count]  # cached references have keys, and no queries
     bias = Bias(5 * torch.randn(2, 3, cells).to(q), torch.rand(2, 3, tokens).round().to(q))
     logits = q @ k.mT / 4
     logits[:, :, layout.image, layout.text] += bias.dense()

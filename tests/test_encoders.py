@@ -1,10 +1,13 @@
 """Binding a conditioning that another node has encoded."""
 
 from functools import partial
+from importlib import import_module
+from types import SimpleNamespace
 
 import nodes
 import pytest
 import torch
+from comfy_extras import nodes_qwen
 from comfy_extras.nodes_clip_sdxl import CLIPTextEncodeSDXL
 from comfy_extras.nodes_qwen import TextEncodeQwenImageEdit, TextEncodeQwenImageEditPlus
 from hosted import bound, distance, gradients, inputs, latent, plain, stock
@@ -19,6 +22,7 @@ PROMPT = "a woman in a red dress and a man in a blue suit"
 EDITS = "woman\ndress: red\nman\nsuit: blue"
 STYLE = ", cinematic light, a red and blue film still"
 OTHER = "two robots on the green lawn of an old wooden house near some hills"
+MOSS_EDITS = ("ai-toolkit", "ai-toolkit (kv_cache off)")
 
 
 def positions(conditioning):
@@ -55,10 +59,10 @@ def assert_regions_act(family, other, shown, prompt=PROMPT, clip=None, **more):
     assert "Regions acted" in shown[-1]
 
 
-@pytest.mark.parametrize("node", ["edit", "edit plus", "2.1"])
+@pytest.mark.parametrize("node", ["edit", "edit plus", "2.1", *MOSS_EDITS])
 @torch.inference_mode()
-def test_qwens_edit_encoders_with_images(node, shown, monkeypatch):
-    family = "QwenImage21" if node == "2.1" else "QwenImage"
+def test_edit_encoders_with_images(node, shown, monkeypatch):
+    family = {"2.1": "QwenImage21", **dict.fromkeys(MOSS_EDITS, "MOSS")}.get(node, "QwenImage")
     clip, image = tiny_clip(family), torch.rand(1, 64, 96, 3, generator=torch.manual_seed(0))
     monkeypatch.setattr("comfy.utils.common_upscale", lambda x, *_: x)  # no need for a megapixel
     if node == "edit":
@@ -66,8 +70,13 @@ def test_qwens_edit_encoders_with_images(node, shown, monkeypatch):
     elif node == "edit plus":
         other = TextEncodeQwenImageEditPlus.execute(clip, PROMPT, None, image, 1 - image).args[0]
     else:
-        other = clip.encode_from_tokens_scheduled(clip.tokenize(PROMPT, images=[image, 1 - image]))
-        other[0][1]["reference_latents"] = [latent(tiny_model(family), size=(4, 6))] * 2
+        vae = SimpleNamespace(encode=lambda _: latent(tiny_model(family), size=(4, 6)))
+        images = {"image_1": image, "image_2": 1 - image}
+        if node == "2.1":
+            other = nodes_qwen.TextEncodeQwenImage21.execute(clip, PROMPT, "", vae, 0, images)[0]
+        else:
+            edit = import_module("comfy_extras.nodes_moss_image").TextEncodeMOSSImageEdit
+            other = edit.execute(clip, PROMPT, node, images, vae, 0.5)[0]
     own = bound(clip, PROMPT, EDITS)
     shift = other[0][0].shape[1] - own[0][0].shape[1]  # the images come before the text
     assert shift > 0

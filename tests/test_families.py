@@ -18,8 +18,8 @@ from hosted import (
 from semantic_binding.binding.errors import BindingError
 from semantic_binding.binding.guidance.maps import split_heads
 from semantic_binding.binding.host.attention import taps
+from semantic_binding.binding.host.autograd.gradient import GradientPass
 from semantic_binding.binding.host.models import architecture_of, contexts
-from semantic_binding.binding.host.refusal import NoGradient
 from semantic_binding.binding.host.sampling.joining import model_with
 from semantic_binding.binding.host.sampling.method import Method, Request
 from semantic_binding.binding.host.text.conditioning import KEY
@@ -27,10 +27,11 @@ from semantic_binding.binding.methods.inspection import inspect
 from semantic_binding.lab import random_models
 from semantic_binding.nodes.prompt import BindPrompt
 from test_structure import structured
-from tiny import MORE, build, tiny_clip, tiny_model
+from tiny import MORE, TINY, build, tiny_clip, tiny_model
 
 PROMPT = "a woman in a red dress and a man in a blue suit"
 EDITING = ("ZImage", "LongCat", "MageFlow", "OmniGen", "Boogu", "JoyImage", "QwenImage21", "Flux3")
+EDITING += ("MOSS", "Ideogram", "Ideogram46")
 CASES = [
     *(pytest.param(family, False, id=family) for family in MORE),
     *(pytest.param(family, True, id=f"{family} with references") for family in EDITING),
@@ -126,10 +127,6 @@ def test_regions_equal_a_dense_mask(family, has_references, monkeypatch, shown):
 def test_gradient_equals_finite_differences(family, has_references):
     model, conditioning = tiny_model(family), bound(tiny_clip(family))
     conditioning, x = referring(family, conditioning, has_references), latent(model, size=(8, 12))
-    if family == "Flux3":
-        with pytest.raises(NoGradient, match=r"Flux\.3"):
-            gradients(model, conditioning, [x])
-        return
     ((gradient, _),) = gradients(model, conditioning, [x])
     assert distance(gradients(model, conditioning, [x], frugal=True)[0][0], gradient) < 1e-4
     noise = latent(model, size=(8, 12), seed=1)
@@ -137,6 +134,25 @@ def test_gradient_equals_finite_differences(family, has_references):
     (_, above), (_, below) = gradients(model, conditioning, [x + move, x - move])
     expected = float((gradient * move).sum())
     assert float((above - below).sum() / 2) == pytest.approx(expected, rel=0.02)
+
+
+@pytest.mark.parametrize("family", TINY)
+def test_the_gradient_pass_sees_the_attention_that_sampling_does(family):
+    """Finite differences cannot tell if a layer is computed wrongly both times."""
+    model, sigma, seen = tiny_model(family), torch.tensor([0.8]), []
+    x = latent(model, size=(8, 12))
+
+    def note(attention):
+        seen.append(attention.detach())
+        return [0 * attention.sum((1, 2, 3))] * 2
+
+    def use(guider, options):
+        reading, cond = reading_pass(guider), guider.conds["positive"][0]
+        GradientPass(reading).gradient(cond, note, x, sigma, options)
+        return reading.attention(cond, x, sigma, options)
+
+    expected = during_sampling(model, bound(tiny_clip(family)), x, use)
+    assert distance(seen[0], expected) < 1e-3
 
 
 @pytest.mark.parametrize("family", ["Anima", "Lens", "QwenImage21"])
@@ -238,9 +254,32 @@ def test_words_past_an_encoders_limit_are_reported(family):
     assert bindings.notes == lost
 
 
+UNSUPPORTED = {
+    "PixArtSigma": {"hidden_size": 32, "depth": 1, "num_heads": 2},
+    "MingImage": TINY["ZImage"][1] | {"image_model": "ming_image", "masked_pad_multiple": 32},
+    "KandinskyImageSR": TINY["Kandinsky"][1],
+}
+
+
+def test_no_relative_of_a_supported_model_is_overlooked():
+    """It would be taken for its parent, though its tokens may lie elsewhere."""
+    tested = {name for name, _ in TINY.values()}
+    alike = """SD21UnclipL SD21UnclipH SD_X4Upscaler LotusD SSD1B Segmind_Vega KOALA_700M KOALA_1B
+    SDXL_instructpix2pix FluxSchnell CosmosI2VPredict2 PiD"""
+    relatives = {
+        kind.__name__
+        for kind in comfy.supported_models.models
+        if any(parent.__name__ in tested for parent in kind.__mro__)
+    }
+    assert relatives - tested - UNSUPPORTED.keys() - set(alike.split()) == set()
+
+
+@pytest.mark.parametrize("name", UNSUPPORTED)
 @torch.inference_mode()
-def test_an_unsupported_model_is_named():
-    model = random_models.build("PixArtSigma", {"hidden_size": 32, "depth": 1, "num_heads": 2})
+def test_an_unsupported_model_is_named(name):
+    if not hasattr(comfy.supported_models, name):
+        pytest.skip(f"this host has no {name}")
+    model = random_models.build(name, UNSUPPORTED[name])
     positive = BindPrompt.execute(tiny_clip("Chroma"), PROMPT, 1.0, "").args[0]
-    with pytest.raises(BindingError, match="does not support the PixArtSigma architecture"):
+    with pytest.raises(BindingError, match=f"does not support the {name} architecture"):
         stock(inputs("Chroma", model=model, positive=positive))

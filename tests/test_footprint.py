@@ -43,6 +43,9 @@ REAL = {
     "ZImage": {"dim": 3840, "n_layers": 30, "n_heads": 30, "n_kv_heads": 30, "n_refiner_layers": 2}
     | {"axes_dims": [32, 48, 48], "ffn_dim_multiplier": 8 / 3},
     "QwenImage": _QWEN,
+    "QwenImage21": _QWEN | {"num_layers": 32, "num_attention_heads": 32},
+    "Flux3": {"hidden_size": 3072, "num_heads": 24, "depth": 5, "depth_single_blocks": 28},
+    "MOSS": {"dim": 3072, "ffn_dim": 8192, "num_heads": 24, "num_layers": 42},
     "Krea2": {"features": 6144, "heads": 48, "kvheads": 12, "layers": 28},
     "Anima": {"model_channels": 2048, "num_blocks": 28, "num_heads": 16, "mlp_ratio": 4},
     "Kandinsky": {
@@ -89,7 +92,7 @@ def ratio(family, frugal, subjects=0, references=0, batch=1):
     with mock.patch.dict(TINY, {family: (name, config | REAL[family])}):
         model = on_meta(lambda: tiny.build(family, dtype=dtype))
     form = model.model.latent_format
-    side = {"SD15": 64, "SD20": 96}.get(family, 64 if form.latent_channels == 128 else 128)
+    side = {"SD15": 64, "SD20": 96}.get(family, 64 if form.latent_channels >= 64 else 128)
     shape = torch.Size(
         [batch, form.latent_channels, *[1] * (form.latent_dimensions - 2), side, side]
     )

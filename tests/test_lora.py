@@ -1,6 +1,8 @@
 """A subject's LoRA on every family's tiny model, against the stock LoRA loader."""
 
 import re
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from loras import ONE, arguments, bound, half, lora_for, model_layers, with_stoc
 from semantic_binding.binding.errors import BindingError
 from semantic_binding.binding.host.lora.files import LoraFile
 from semantic_binding.binding.host.lora.positions import Positions
+from semantic_binding.binding.host.sampling.run import _as_if_hooked
 from semantic_binding.binding.host.text.conditioning import KEY
 from semantic_binding.binding.methods.subjects import Option
 from test_regions import BOXES, PROMPT, SUBJECTS
@@ -81,13 +84,22 @@ def layer_inputs(family, given, change):
 
     model.model_options["transformer_options"]["optimized_attention_override"] = unmixed
     model.set_model_unet_function_wrapper(changed)
+    # With these, the host runs the text's layers in each call, as it does under a subject's LoRA.
+    model.model_options["transformer_options"]["qwen_image21_cache"] = {"device": "off"}
+    later = partial(_as_if_hooked, model.model.extra_conds)
     hooks = [
         layer.register_forward_pre_hook(lambda _, x, name=name: seen.update({name: x[0].clone()}))
         for name, layer in model.model.diffusion_model.named_modules()
         if hasattr(layer, "in_features")
     ]
+    options = model.model_options["transformer_options"]
+    hooks += [  # Flux.3 gives these no options
+        block.register_forward_pre_hook(lambda _, x: (*x, options))
+        for block in getattr(model.model.diffusion_model, "txt_mode_blocks", ())
+    ]
     try:
-        stock(given | {"model": model})
+        with mock.patch.object(model.model, "extra_conds", later):
+            stock(given | {"model": model})
     finally:
         for hook in hooks:
             hook.remove()

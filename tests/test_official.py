@@ -19,6 +19,7 @@ pytestmark = pytest.mark.skipif(Version(__version__) < Version("0.33"), reason="
 PROMPT = "a woman in a red dress and a man in a blue suit"
 # By a part of the model file's name; the first counts.
 FAMILIES = {
+    **{"flux3": "Flux3", "moss": "MOSS", "ideogram_4.6": "Ideogram46", "sd_xl": "SDXL"},
     **{"z_image": "ZImage", "krea2": "Krea2", "klein": "Klein", "flux2": "Flux2", "fill": "Fill"},
     **{"qwen_image_2.1": "QwenImage21", "qwen": "QwenImage", "firered": "QwenImage"},
     "anima": "Anima",
@@ -69,10 +70,10 @@ def links(node):
     return {name: link for name, link in node["inputs"].items() if isinstance(link, list)}
 
 
-def rewire(graph, source, replacement):
+def rewire(graph, source, replacement, slot=0):
     for node in graph.values():
         node["inputs"] |= {
-            name: replacement for name, link in links(node).items() if link[0] == source
+            name: replacement for name, link in links(node).items() if link == [source, slot]
         }
 
 
@@ -85,17 +86,22 @@ def upstream(graph, key):
 
 def made_tiny(graph):
     """Tiny models, no LoRA, a small picture and two steps."""
-    file = next(n["inputs"]["unet_name"] for n in graph.values() if "unet_name" in n["inputs"])
+    given = {name: value for node in graph.values() for name, value in node["inputs"].items()}
+    file = given.get("unet_name") or given["ckpt_name"]
     family = next(family for part, family in FAMILIES.items() if part in file.lower())
     graph["tiny"] = {"class_type": "TinyLoader", "inputs": {"family": family}}
     for key, node in graph.items():
         if node["class_type"] in LOADERS:
             rewire(graph, key, ["tiny", LOADERS[node["class_type"]]])
-        elif node["class_type"] == "LoraLoaderModelOnly":
-            rewire(graph, key, node["inputs"]["model"])
+        elif node["class_type"] == "CheckpointLoaderSimple":
+            node |= graph["tiny"]
+        elif node["class_type"].startswith("LoraLoader"):
+            for slot, name in enumerate(sorted(links(node), reverse=True)):  # model, clip
+                rewire(graph, key, node["inputs"][name], slot)
         elif node["class_type"] == "LoadImage":
             node["inputs"]["image"] = "picture.png"
-        small = {"steps": 2, "width": 128, "height": 128}
+        side = 256 if node["class_type"] == "Ideogram4Scheduler" else 128  # its least
+        small = {"steps": 2, "width": side, "height": side}
         node["inputs"] |= {name: small[name] for name in small.keys() & node["inputs"].keys()}
 
 

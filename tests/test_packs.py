@@ -10,6 +10,7 @@ from unittest import mock
 import comfy.ldm.lightricks.model
 import comfy.sample
 import comfy.samplers
+import comfy.supported_models
 import node_helpers
 import pytest
 import torch
@@ -182,22 +183,23 @@ def halves():
 
 
 @torch.inference_mode()
-def with_ppm_couple(base):
-    """As its node sets them. The node's own module loads on neither host that is tested."""
-    couple, clip = part_of("ComfyUI-ppm", "src.attention_couple.unet_couple"), tiny_clip("SD15")
-    (left, right), model = halves(), tiny_model("SD15").clone()
-    masks = torch.stack((left, right) if base == "left" else (left + right, 0 * right))
-    conds = (plain(clip), [plain(clip, "a green hat " * 30)], 2)
-    model.set_model_attn2_patch(couple.unet_attn2_couple_wrapper(*conds, False, "cpu", masks.dtype))
-    model.set_model_attn2_output_patch(couple.unet_attn2_output_couple_wrapper(masks))
-    return model
+def with_ppm_couple(family, base):
+    if not hasattr(comfy.supported_models, "MOSSImage"):
+        pytest.skip("ComfyUI-ppm's nodes do not load on this host")
+    node = part_of("ComfyUI-ppm", "src.nodes_ppm.attention_couple_ppm").AttentionCouplePPM
+    (left, right), clip = halves(), tiny_clip(family)
+    masks = (left, right) if base == "left" else (left + right, 0 * right)
+    conds = {"base_cond": plain(clip), "cond_1": plain(clip, "a green hat " * 30)}
+    return executed(node, model=build(family), **conds, base_mask=masks[0], mask_1=masks[1])
 
 
-def test_ppm_attention_couple():
-    check_acts("SD15", lambda: with_ppm_couple("left"))
-    check_gradient(with_ppm_couple("left"), bound(tiny_clip("SD15")), latent(tiny_model("SD15")))
+@pytest.mark.parametrize("family", ["SD15", "SDXL", "Anima"])
+def test_ppm_attention_couple(family):
+    check_acts(family, lambda: with_ppm_couple(family, "left"))
+    x = latent(tiny_model(family))
+    check_gradient(with_ppm_couple(family, "left"), bound(tiny_clip(family)), x)
     unused, alone = (
-        with_both("SD15", m, 1.0) for m in (with_ppm_couple("all"), tiny_model("SD15"))
+        with_both(family, m, 1.0) for m in (with_ppm_couple(family, "all"), tiny_model(family))
     )
     assert distance(unused, alone) < 1e-3
 

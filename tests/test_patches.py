@@ -61,6 +61,13 @@ def qwen_control():
     return {"model_patch": loaded(network), "vae": tiny_vae(16, is_video=True), "image": IMAGE}
 
 
+def qwen21_control():
+    kind = importlib.import_module("comfy.ldm.qwen_image21.model").QwenImage21FunControl
+    network = kind(2, inner_dim=64, attention_head_dim=32, **CAST)
+    vae = SimpleNamespace(spacial_compression_encode=lambda: 16)
+    return {"model_patch": loaded(network), "vae": vae, "mask": IMAGE[..., 0]}
+
+
 def uso():
     network = nodes_model_patch.SigLIPMultiFeatProjModel(4, 2, 8, 64, **CAST)
     states = torch.randn(1, 20, 4, 8, generator=torch.Generator().manual_seed(0))
@@ -115,6 +122,7 @@ INSIDE = {
     "ScaleROPE": ("Flux", lambda: {"scale_x": 2.0}),
     "ZImageFunControlnet": ("ZImage", z_image_control),
     "QwenImageDiffsynthControlnet": ("QwenImage", qwen_control),
+    "ZImageFunControlnet/2.1": ("QwenImage21", qwen21_control),
     "AnimaLLLiteApply": ("Anima", lllite),
     "NAGuidance": ("Flux", dict),
 }
@@ -125,8 +133,12 @@ AROUND = {
     "ModelComputeDtype": ("SD15", lambda: {"dtype": "fp32"}),
     "UNetSelfAttentionMultiply": ("SD15", lambda: {"q": 1.5}),
     "UNetCrossAttentionMultiply": ("SD15", lambda: {"q": 1.5}),
-    "EasyCache": ("SD3", lambda: {"reuse_threshold": 3.0, "start_percent": 0.0}),
+    "EasyCache": ("Flux", lambda: {"reuse_threshold": 3.0, "start_percent": 0.0}),
     "LazyCache": ("SD3", lambda: {"reuse_threshold": 3.0, "start_percent": 0.0}),
+    "ForecastCache": ("Flux", lambda: {"reuse_threshold": 3.0, "start_percent": 0.0}),
+    "QwenImage21Cache": ("QwenImage21", lambda: {"device": "cpu"}),
+    "SeamlessTiling": ("Flux", dict),
+    "BlockSparseAttention": ("Flux", lambda: {"selection": {"selection": "sol-attn"}}),
     "TorchCompileModel": ("SD3", lambda: {"backend": "eager"}),
     "LoraModelLoader": ("SD15", lambda: {"lora": lora_for(tiny_model("SD15"))}),
     "ModelMergeSimple": ("SD3", lambda: {"model2": with_lora(build("SD3")), "ratio": 0.5}),
@@ -148,13 +160,13 @@ AROUND |= dict.fromkeys(_ON_SD3.split(), ("SD3", dict))
 NODES = INSIDE | AROUND
 # Video, audio and 3D; other families; training; other LoRA loaders and merges; several cards.
 OTHERS = """Video|Wan|wan|LTXV|MiniMax|UNetTemporal|ContextWindows|Splat|StableCascade|HiDreamO1
-|LoraLoader|TrainLora|ModelMerge|MultiGPU|SelectModelDevice"""
+|SenseNova|LoraLoader|LoadLoraModel|TrainLora|ModelMerge|MultiGPU|SelectModelDevice"""
 
 
 @torch.inference_mode()
 def patched(name):
     family, more = NODES[name]
-    node, model = stock_node(name), tiny_model(family)
+    node, model = stock_node(name.partition("/")[0]), tiny_model(family)
     if family == "SDXL":  # these patches choose their blocks by width
         model = random_models.build(
             "SDXL", TINY["SDXL"][1] | {"model_channels": 32, "channel_mult": [1, 2, 4]}
@@ -187,6 +199,17 @@ def test_no_stock_patch_is_left_out():
 )
 def test_a_negligible_strength_is_stock(name):
     check_negligible(NODES[name][0], lambda: patched(name), referring(name))
+
+
+@pytest.mark.parametrize("name", [name for name in AROUND if re.fullmatch("[a-zA-Z]+Cache", name)])
+def test_a_step_cache_that_skips_calls_does_not_answer_for_rbind(name):
+    family = NODES[name][0]
+    small = {"steps": 12, "cfg": 1.0, "latent_image": {"samples": torch.zeros(1, 4, 8, 8)}}
+    cached, whole = (
+        stock(inputs(family, model=model) | small) for model in (patched(name), tiny_model(family))
+    )
+    assert distance(cached, whole) > 1e-3
+    check_negligible(family, lambda: patched(name), **small)
 
 
 @pytest.mark.parametrize("name", INSIDE)

@@ -159,20 +159,19 @@ def test_fp8_gradient_equals_that_of_the_weights_dequantized(kind):
     assert distance(actual, expected) < 1e-3
 
 
-@pytest.mark.parametrize(
-    "form", ["float8_e5m2", "nvfp4", "mxfp8", "int8_tensorwise", "convrot_w4a4", "asym_w4a8_int8"]
-)
+@pytest.mark.parametrize("form", sorted(comfy.quant_ops.QUANT_ALGOS.keys() - {"float8_e4m3fn"}))
 def test_quantized_gradient_equals_that_of_the_weights_dequantized(form, poison):
-    if form not in comfy.quant_ops.QUANT_ALGOS:
-        pytest.skip(f"this host has no {form}")
     layout = comfy.quant_ops.QUANT_ALGOS[form]["comfy_tensor_layout"]
+    bits = {"bits": int(form[1])} if form.startswith("w") else {}  # as w6a8_int8
     with torch.inference_mode():
         dense = build("ZImage")
         model = build("ZImage", operations=comfy.ops.mixed_precision_ops({}, torch.float32))
         model.model.diffusion_model.load_state_dict(dense.model.diffusion_model.state_dict())
         for name, layer in model.model.diffusion_model.layers.named_modules():
             if hasattr(layer, "in_features"):
-                weight = comfy.quant_ops.QuantizedTensor.from_float(layer.weight.data, layout)
+                weight = comfy.quant_ops.QuantizedTensor.from_float(
+                    layer.weight.data, layout, **bits
+                )
                 layer.weight = torch.nn.Parameter(weight, requires_grad=False)
                 layer.quant_format, layer.layout_type = form, layout
                 layer._full_precision_mm = form in ("nvfp4", "mxfp8")  # as the host sets on a CPU
@@ -274,6 +273,25 @@ def test_another_packs_layer_is_used_only_if_its_weight_tells_the_whole_story():
     assert distance(gradients(own_linear(1.0), conditioning, x)[0][0], expected) < 1e-5
     with pytest.raises(BindingError, match=r"attn1\.to_q .*does not follow from its weight"):
         gradients(own_linear(1.1), conditioning, x)
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_a_norm_of_another_kind_is_used_only_if_it_computes_the_usual_one(offset):
+    class Own(comfy.ops.manual_cast.RMSNorm):
+        def forward(self, x):
+            return torch.rms_norm(x, (8,), self.weight + offset, self.eps)
+
+    with torch.inference_mode():
+        layer = randomise(Own(8))
+    x = torch.randn(2, 8, generator=torch.manual_seed(0))
+    expected = torch.rms_norm(x, (8,), layer.weight + offset)
+    with weights.Differentiable([layer]).lent():
+        torch.testing.assert_close(layer(x), expected)
+        if offset:
+            with pytest.raises(NoGradient, match="does not follow from its weight"):
+                layer(x.requires_grad_())
+        else:
+            torch.testing.assert_close(layer(x.requires_grad_()), expected)
 
 
 @pytest.mark.parametrize(

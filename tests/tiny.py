@@ -165,7 +165,12 @@ TINY |= {
     ),
     "QwenImage21": ("QwenImage21", _QWEN | {"context_in_dim": WIDTH, "axes_dims_rope": _AXES}),
     "Flux3": ("Flux3", {"hidden_size": 128, "num_heads": 1, "depth": 1, "depth_single_blocks": 4}),
+    "MOSS": (
+        "MOSSImage",
+        {"dim": 64, "ffn_dim": 96, "num_heads": 2, "num_layers": 4, "text_dim": WIDTH},
+    ),
 }
+TINY["Ideogram46"] = ("Ideogram46", TINY["Ideogram"][1] | {"ref_in_channels": 512})
 MORE = tuple(family for family in TINY if family not in FAMILIES)  # see test_families.py
 
 # In comfy.text_encoders: the module, its tokenizer, and its model or the function that makes one.
@@ -195,9 +200,10 @@ _ENCODERS = {
     "JoyImage": "joyimage JoyImageTokenizer JoyImageTEModel",
     "QwenImage21": "qwen_image21 QwenImage21Tokenizer QwenImage21TEModel",
     "Flux3": "flux Flux3Tokenizer Flux3TEModel",
+    "MOSS": "moss_image MOSSImageTokenizer MOSSImageTEModel",
 }
 _SAME_ENCODER = {"SD3.5": "SD3", "Fill": "Flux", "Radiance": "Chroma", "ZImagePixel": "ZImage"}
-_SAME_ENCODER |= {"Pix2Pix": "SD15"}
+_SAME_ENCODER |= {"Pix2Pix": "SD15", "Ideogram46": "Ideogram"}
 
 
 def _need(family):
@@ -223,8 +229,9 @@ def build(family, **options):
         model = random_models.build(*TINY[family], **options)
     if family == "Flux3":  # whose text has a fixed width
         layer = model.model.diffusion_model.txt_in
-        narrow = type(layer)(8 * WIDTH, layer.out_features, False, dtype=layer.weight.dtype)
-        model.model.diffusion_model.txt_in = randomise(narrow)
+        narrow = type(layer)(8 * WIDTH, layer.out_features, False, dtype=model.model_dtype())
+        model.model.diffusion_model.txt_in = narrow
+        random_models.randomise(narrow)
     return model
 
 
@@ -297,7 +304,8 @@ def _target(family, t5, clips):
 def _vocabulary(family, options):
     """The tokenizer's data, where a checkpoint would bring it. It may add to the options."""
     if family == "Lens":  # another byte-level vocabulary, in which the template's head is longer
-        qwen = tiny_clip("ZImage").tokenizer.qwen3_4b.tokenizer.backend_tokenizer
+        qwen = tiny_clip("ZImage").tokenizer.qwen3_4b.tokenizer
+        qwen = getattr(qwen, "backend_tokenizer", None) or qwen._builder
         lens = importlib.import_module("comfy.text_encoders.gpt_oss")
         options["txt_offset"] = len(qwen.encode(lens._lens_render_chat("~").split("~")[0])) - 1
         experts = {"MoEExperts": comfy.ops.mixed_precision_ops({}, torch.float32).MoEExperts}
@@ -338,6 +346,10 @@ def tiny_clip(family, t5=True, clips=True):
             stack.enter_context(
                 mock.patch.dict("comfy.text_encoders.qwen3vl.QWEN3VL_VISION", table)
             )
+        if family == "MOSS":
+            sizes = small | {"num_hidden_layers": 4, "linear_num_value_heads": 16, "vision": eyes}
+            table = {"qwen35_9b": sizes}
+            stack.enter_context(mock.patch.dict("comfy.text_encoders.qwen35.QWEN35_MODELS", table))
         if not hasattr(flux, "from_tekken_json"):  # its reader does not run with transformers 5
             stack.enter_context(mock.patch.object(flux, "load_mistral_tokenizer", return_value={}))
             stack.enter_context(

@@ -74,13 +74,14 @@ def in_parts(
     count, text, image = q.shape[2], layout.text, layout.image
     is_first = text.start < image.start
     cut = text.stop if is_first else text.start
-    near, far = (slice(0, cut), slice(cut, count))[:: 1 if is_first else -1]
+    near, far = (slice(0, cut), slice(cut, None))[:: 1 if is_first else -1]
     (q_near, q_far), (k_near, k_far), (v_near, v_far) = (
         (x[:, :, near], x[:, :, far]) for x in (q, k, v)
     )
     few, many, words_at = q_near.shape[2], q_far.shape[2], text.start - near.start
-    there = bias.mask(q.dtype, (many, few), (image.start - far.start, words_at))
-    back = bias.mask(q.dtype, (few, count), (words_at, image.start), from_text=True)
+    # References that a cache holds are further keys, with no queries.
+    there = bias.mask(q.dtype, (many, k_near.shape[2]), (image.start - far.start, words_at))
+    back = bias.mask(q.dtype, (few, k.shape[2]), (words_at, image.start), from_text=True)
     seen, seen_total = attend(q_far, k_far, v_far, None)
     read, read_total = attend(q_far, k_near, v_near, there)
     share = (read_total - seen_total).sigmoid_()[..., None].to(q.dtype)

@@ -65,6 +65,10 @@ class LorasRequest(RegionsRequest):
     loras: tuple[Lora, ...]
     no_regions: NoRegions | None
 
+    @property
+    def changes_layers(self) -> bool:
+        return any(lora.file.tensors for lora in self.loras)
+
     def memory(self, run: Run, shape: torch.Size) -> int:
         model = run.patcher.model
         values = sum(x.numel() for lora in self.loras for x in lora.file.tensors.values())
@@ -212,7 +216,7 @@ class _Loras(Method):
                 where = Where.EVERYWHERE
             elif self._is_tiled and where is not Where.EVERYWHERE:
                 where = Where.MIXED
-            not_run = len(layers - ran) if waited < len(self._run.sigmas) - 1 else 0
+            not_run = len(additions.missed(at)) if waited < len(self._run.sigmas) - 1 else 0
             counts = len(ran), len(ran & additions.without_positions), not_run, additions.unused[at]
             self._run.record(self._request, Applied(lora, where, waited, *counts))
 

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -40,6 +40,11 @@ def reachable(architecture: Architecture, options: Options) -> Iterator[None]:
                     forward = partial(_with_options, module.forward, own)
                     stack.enter_context(swapped(vars(module), "forward", forward))
         yield
+
+
+def uncached(network: nn.Module) -> AbstractContextManager[None]:
+    """Qwen-Image 2.1 would run its text and references apart, once, and keep their keys."""
+    return swapped(vars(network), "prefix_cache_enabled", False)
 
 
 def _with_options(forward: Callable[..., Any], own: Options, /, *args: Any, **kwargs: Any) -> Any:

@@ -20,12 +20,12 @@ from ..types import Cond, Executor, Options, Patcher
 from .attending import Attention
 from .calls import ModelCall
 from .kernels import Backend
-from .reaching import reachable
+from .reaching import reachable, uncached
 from .taps import Tap, tapped
 
 KEY = "semantic_binding"  # of the pack's wrappers
 # A step cache would answer from an earlier latent, and a compiled model would ignore the taps.
-_LEFT_OUT = ("easycache", "torch.compile", KEY)
+_LEFT_OUT = ("easycache", "forecast_cache", "torch.compile", KEY)
 
 Call = dict[str, Any]  # the host's arguments for one model call
 Taps = Callable[[ModelCall], Sequence[Tap]]
@@ -146,8 +146,7 @@ class ReadingPass:
     def _every_block(self, executor: Executor, *args: Any, **kwargs: Any) -> Any:
         options = args[5]
         options["enable_teacache"] = False  # which that pack's own wrapper has just set
-        options["qwen_image21_cache"] = {"device": "off"}  # which is kept inside the blocks
-        with reachable(self.architecture, options):
+        with reachable(self.architecture, options), uncached(self.architecture.network):
             return executor(*args, **kwargs)
 
 

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import partial
 from typing import Any
 
+from comfy.cli_args import args as host_arguments
 from torch import Tensor
 
 from ...guidance.maps import additive, merge_heads, split_heads
@@ -15,6 +16,7 @@ from .attending import Attention, Stock, cross, joint
 from .calls import ModelCall
 from .couple import coupled, own_rows
 from .kernels import OVERRIDE, Backend, Kernels
+from .seamless import routed
 
 
 class Tap:
@@ -49,10 +51,18 @@ def tapped(call: ModelCall, taps: Sequence[Tap], backend: Backend | None = None)
         patches = options.setdefault("patches", {}).setdefault("attn2_patch", [])
         patches.insert(0, lambda x, text, *_: (x, text, sum((c.to(text) for c in changes), text)))
     sites = {site for tap in taps for site in (*tap.changes, *tap.reads)}
-    if sites or backend:
-        options[OVERRIDE] = tapping.override
     with ExitStack() as stack:
         stack.callback(vars(tapping).clear)  # it and the options hold each other, and tensors
+        # The host would replay a block's recorded allocations, or the whole block without its
+        # taps. Taps keep tensors from block to block, and may leave the model half way.
+        stack.enter_context(swapped(vars(host_arguments), "disable_comfy_compiler", True))
+        if sites and not backend and OVERRIDE not in options:
+            for module, kernel in call.architecture.chosen_kernels:
+                prefer = partial(tapping.prefer, kernel, module.forward)
+                stack.enter_context(swapped(vars(module), "forward", prefer))
+        if sites or backend:
+            options[OVERRIDE] = tapping.override
+            stack.enter_context(routed(options, tapping.seamless))
         for tap in taps:
             stack.enter_context(tap.installed())
         for site in sites:
@@ -69,15 +79,31 @@ class _Tapping:
         self._call, self._taps, self._backend = call, taps, backend
         self._other = call.options.get(OVERRIDE)
         self._site: Site | None = None
+        self._preferred: Backend | None = None
 
     def enter(self, site: Site, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._site = site
         return forward(*args, **kwargs)
 
-    def override(self, backend: Backend, q: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        """The host calls this for every attention."""
+    def prefer(self, kernel: Backend, forward: Backend, /, *args: Any, **kwargs: Any) -> Any:
+        """The host does not tell an override which kernel the checkpoint has chosen."""
+        with swapped(vars(self), "_preferred", kernel):
+            return forward(*args, **kwargs)
+
+    def override(self, backend: Backend, *args: Any, **kwargs: Any) -> Tensor:
+        """The host calls this for every attention that does not wrap around the edges."""
+        if self._site is None and self._preferred:
+            return self._preferred(*args, **kwargs)
+        return self._route(self._other, backend, *args, **kwargs)
+
+    def seamless(self, wrapping: Backend, backend: Backend, *args: Any, **kwargs: Any) -> Tensor:
+        return self._route(partial(wrapping, self._other), backend, *args, **kwargs)
+
+    def _route(
+        self, other: Backend | None, backend: Backend, q: Tensor, *args: Any, **kwargs: Any
+    ) -> Tensor:
         site, self._site = self._site, None
-        kernels = Kernels(self._backend or backend, self._other, kwargs)
+        kernels = Kernels(self._backend or backend, other, kwargs)
         if site is not None and self._call.architecture.is_prelude(self._call.inputs, args[0]):
             site, self._site = None, site
         if site is None:

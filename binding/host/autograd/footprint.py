@@ -84,8 +84,10 @@ def _blocks(reading: ReadingPass) -> Iterator[tuple[nn.Module, float]]:
     architecture = reading.architecture
     own = [(block.module, block.density) for block in architecture.blocks()]
     more = [*getattr(architecture.network, "noise_refiner", ())]
-    for patch in reading.patcher.model_patches_models():  # Z-Image's ControlNet
-        for name in ("control_noise_refiner", "control_layers"):
+    if modes := getattr(architecture.network, "content_mode_blocks", None):  # Flux.3
+        more += modes["image"]
+    for patch in reading.patcher.model_patches_models():  # Z-Image's and Qwen's ControlNets
+        for name in ("control_noise_refiner", "control_layers", "control_blocks"):
             more += getattr(patch.model, name, ())
     yield from ((module, own[0][1]) for module in more)
     for module, density in own:
@@ -122,4 +124,5 @@ def _per_token(block: Any) -> tuple[int, float]:
     outputs = [size / streams for _, size in linears]
     norms = sum("Norm" in type(module).__name__ for module in leaves.values()) / streams
     is_gated = sum(size for _, size in linears if size >= hidden) > 1.9 * hidden * streams
-    return width, sum(outputs) + (norms - 1) * width + is_gated * hidden
+    is_capped = "proj.ffn_up_gate" in leaves  # MOSS puts both halves through a tanh as well
+    return width, sum(outputs) + (norms - 1) * width + (is_gated + 3 * is_capped) * hidden

@@ -1,4 +1,4 @@
-"""Fused kernels with no backward, which Anima, Cosmos and JoyImage call even in training."""
+"""Calls with no backward, which Anima, Cosmos, JoyImage and Flux.3 make even in training."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -27,7 +27,21 @@ def unfused() -> Iterator[None]:
             for name in ("cast_bias_weight", "uncast_bias_weight"):
                 fetch = torch.inference_mode()(getattr(comfy.ops, name))
                 stack.enter_context(swapped(vars(comfy.ops), name, fetch))
+        if flux3 := sys.modules.get("comfy.ldm.flux3.model"):
+            stack.enter_context(swapped(vars(flux3), "torch", _Torch()))
         yield
+
+
+class _Torch:
+    """PyTorch, for a network that joins its tokens with `out=`."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
+
+    @staticmethod
+    def cat(tensors: list[Tensor], dim: int = 0, *, out: Tensor | None = None) -> Tensor:
+        joined = torch.cat(tensors, dim)
+        return joined if out is None else out.copy_(joined)
 
 
 def _with_copies(function: Callable[..., Any], q: Tensor, k: Tensor, *rest: Any) -> Any:

@@ -8,13 +8,12 @@ from typing import Any
 
 import comfy.model_management
 import torch
-from comfy.cli_args import args as host_arguments
 from torch import Tensor
 
 from ..attention.kernels import OVERRIDE
 from ..attention.reading import Call, Forward, ReadingPass, own_call
+from ..attention.seamless import SEAMLESS
 from ..models.architecture import compute_dtype
-from ..models.families import family_of
 from ..refusal import NoGradient, is_out_of_memory
 from ..swap import swapped
 from ..types import Cond, Options
@@ -60,9 +59,6 @@ class GradientPass:
 
         Raises NoGradient where none can be had.
         """
-        if not (family := family_of(self._patcher)).has_gradient:
-            advice = "Use Bind Prompt, which needs none."
-            raise NoGradient(f"ComfyUI's {family.name} has no backward pass", advice)
         parts: list[Tensor] = []
         footprint = Footprint(self._reading, cond)
 
@@ -115,6 +111,7 @@ class GradientPass:
             call = own_call(call, rows)
             x, c = call["input"].requires_grad_(), call["c"]
             options = c["transformer_options"] = adapted(c["transformer_options"])
+            options.pop(SEAMLESS, None)  # its attention has no backward
             if (other := options.get(OVERRIDE)) is not None:
                 chained = ChainedAttention(other, self._backend)
                 options[OVERRIDE] = self._chained.setdefault(id(other), chained)
@@ -145,9 +142,8 @@ def _autograd() -> Iterator[None]:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))  # the host casts here
-        # PyTorch code in place of fused kernels, and no replay of recorded allocations.
+        # PyTorch code in place of fused kernels.
         stack.enter_context(swapped(vars(comfy.model_management), "in_training", True))
-        stack.enter_context(swapped(vars(host_arguments), "disable_comfy_compiler", True))
         stack.enter_context(unfused())
         # A ControlNet patch that meets a new size runs its VAE, and then loads the model again.
         load = torch.inference_mode()(comfy.model_management.load_models_gpu)

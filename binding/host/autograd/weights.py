@@ -27,12 +27,13 @@ _Conv = nn.Conv2d | nn.Conv3d
 _STOCK = {
     getattr(operations, name)
     for operations in (comfy.ops.disable_weight_init, comfy.ops.manual_cast)
-    for name in ("Linear", "Conv2d", "Conv3d")
+    for name in ("Linear", "Conv2d", "Conv3d", "GroupNorm", "LayerNorm", "RMSNorm")
 }
 # Factors on a linear layer's input that are not in the weight that the host hands out.
 _SCALES = ("scale_weight", "pre_quant_scale")
 _PROBED = 32  # rows, or a convolution's height and width
 _OWN_FORMAT = "its weight is in a format of its own"
+_NOT_ITS_WEIGHT = "its output does not follow from its weight"
 _FEW_POSITIONS = 128  # up to here, a convolution kernel mostly spends its time repacking the weight
 
 
@@ -216,13 +217,22 @@ class Differentiable:
 
     def _forward_for(self, name: str, layer: Any) -> Callable[..., Tensor]:
         if isinstance(layer, (nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)):
-            return partial(_norm, layer)
+            return partial(self._norm, name, layer)
         if isinstance(layer, _Conv):
             if layer.padding_mode != "zeros" or "_conv_forward" in vars(layer):
                 raise _refusal(name, layer, "a tiling node has changed its padding")
         elif not hasattr(layer, "in_features"):
             return partial(_other, name, layer)
         return partial(self._linear, name, layer)
+
+    def _norm(self, name: str, layer: Any, x: Tensor) -> Tensor:
+        if type(layer) not in _STOCK:  # such as one that adds 1 to its weight
+            if not x.requires_grad:
+                return _run(layer, x)
+            if layer not in self._checked:
+                _check_norm(name, layer, x.detach())
+                self._checked.add(layer)
+        return _norm(layer, x)
 
     def _linear(self, name: str, layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if args or kwargs:  # as a VAE's causal convolution takes
@@ -233,6 +243,13 @@ class Differentiable:
             _check_backward(name, layer, x.detach())
             self._checked.add(layer)
         return _Weightless.apply(x, layer)
+
+
+@torch.no_grad()
+def _check_norm(name: str, layer: Any, x: Tensor) -> None:
+    expected, actual = _run(layer, x).float(), _norm(layer, x).float()
+    if (actual - expected).norm() > 0.02 * expected.norm():
+        raise _refusal(name, layer, _NOT_ITS_WEIGHT)
 
 
 def _check_backward(name: str, layer: Any, x: Tensor) -> None:
@@ -255,4 +272,4 @@ def _check_backward(name: str, layer: Any, x: Tensor) -> None:
     tolerance = 0.2 if _is_quantized(layer) else 0.02  # 4-bit inputs
     rounding = torch.finfo(x.dtype).eps * (bias * pull).abs().sum()
     if not (expected - actual).abs() <= tolerance * expected + rounding:
-        raise _refusal(name, layer, "its output does not follow from its weight")
+        raise _refusal(name, layer, _NOT_ITS_WEIGHT)

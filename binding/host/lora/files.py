@@ -29,7 +29,9 @@ class LoraFile:
         known = set(weights)
         names = {name: to for name, to in names.items() if weight_of(to) in known}
         rest = {key: tensor for key, tensor in self.tensors.items() if not _is_for(key, names)}
-        return comfy.lora.load_lora(self.tensors, names, False), replace(self, tensors=rest)
+        # The host makes a patch of any setting in the file, whichever model it is for.
+        tensors = {key: x for key, x in self.tensors.items() if not key.endswith(".config")}
+        return comfy.lora.load_lora(tensors, names, False), replace(self, tensors=rest)
 
     def for_text(self, clip: Clip) -> tuple[Patches, "LoraFile"]:
         encoders = clip.cond_stage_model

@@ -17,7 +17,9 @@ from torch.utils.checkpoint import checkpoint
 
 from ...errors import BindingError
 from ..models.architecture import compute_dtype
+from ..swap import swapped
 from .files import LoraFile, weight_of
+from .positions import READS_REFERENCES
 
 _PREFIX = "diffusion_model."
 # Where each of the host's adapters that only add to a weight keeps a DoRA's scale.
@@ -97,6 +99,10 @@ class Additions:
                 (name, inputs, outputs), terms = found.popitem()
                 self._additions[name].append(_Addition(inputs, outputs, terms))
 
+    def missed(self, lora: int) -> set[str]:
+        """Its layers that have not run. Those for reference images need not."""
+        return {name for name in self.layers[lora] - self.ran if not READS_REFERENCES.search(name)}
+
     @contextmanager
     def added(self, network: nn.Module, weights: Weights) -> Iterator[None]:
         with ExitStack() as stack:
@@ -104,6 +110,8 @@ class Additions:
                 if name in self._additions:
                     hook = partial(self._add, name, weights)
                     stack.enter_context(layer.register_forward_hook(hook))
+                    # The host would fuse a quantized layer with its activation, and not call it.
+                    stack.enter_context(swapped(vars(layer), "comfy_force_forward", True))
             yield
 
     def _add(self, name: str, weights: Weights, layer: Any, args: Any, out: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ _READS_TEXT = re.compile(
     r"txt|text|cap_|caption|(?<!img_)instruct|add_._proj|to_add_out|cond_seq|llm_cond|y_embedder"
     r"|\.w1[qkvo]$|mlpC|_y\b|(attn2|cross_attn|cross_attention)\.(to_[kv]|[kv]_proj)"
 )
+READS_REFERENCES = re.compile("image_cond|ref_latent|ref_image")
 
 
 class Reach(NamedTuple):
@@ -37,6 +38,9 @@ class Positions:
         self.without: set[str] = set()  # the layers that have no positions
 
     def __call__(self, layer: str, shape: torch.Size, loras: tuple[int, ...]) -> Tensor:
+        if READS_REFERENCES.search(layer):  # which may be as large as the picture
+            self.without.add(layer)
+            return self.of(self._rest(shape), loras)
         key = (bool(_READS_TEXT.search(layer)), shape, loras)
         if key not in self._known:
             found = self._text(shape) if key[0] else self._image(shape)

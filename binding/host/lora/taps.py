@@ -15,6 +15,7 @@ from ...guidance.bias import Bias
 from ...guidance.regions import resized
 from ..attention.attending import Attention, Blend
 from ..attention.calls import ModelCall
+from ..attention.reaching import uncached
 from ..attention.taps import Tap
 from ..swap import swapped
 from .layers import Additions
@@ -33,7 +34,7 @@ class Adding(Tap):
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        with self._additions.added(self._network, self._weights):
+        with self._additions.added(self._network, self._weights), uncached(self._network):
             yield
         self._additions.without_positions |= self._positions.without
 

@@ -13,16 +13,19 @@ from .joint import Joint
 from .unet import UNet
 
 KINDS: tuple[type[Architecture], ...] = (UNet, Joint, Cross)
+# Their networks are of a supported class, but read learnt queries, or no text at all.
+_WITHOUT_WORDS = ("MingImage", "KandinskyImageSR")
 
 
 def architecture_of(model: Patcher) -> Architecture:
     """For a MODEL, or the host's model inside one."""
     model = getattr(model, "model", model)
+    name = type(model.model_config).__name__
     for kind in KINDS:
-        if kind.fits(model.diffusion_model):
+        if name not in _WITHOUT_WORDS and kind.fits(model.diffusion_model):
             return kind(model.diffusion_model)
     raise BindingError(
-        f"Semantic Binding does not support the {type(model.model_config).__name__} architecture. "
+        f"Semantic Binding does not support the {name} architecture. "
         "Sample this model with CLIP Text Encode and the stock KSampler, or load one of those in "
         "the pack's docs/models.md."
     )

@@ -1,8 +1,9 @@
 """What the rest of the pack knows about a network: where it attends to the text."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import torch
@@ -68,6 +69,12 @@ class Architecture:
     @staticmethod
     def fits(network: nn.Module) -> bool:
         raise NotImplementedError
+
+    @cached_property
+    def chosen_kernels(self) -> list[tuple[nn.Module, Callable[..., Tensor]]]:
+        """The modules for which a checkpoint or a LoRA names an attention. It must be loaded."""
+        choices = ((m, m._modules.get("comfy_attention")) for m in self.network.modules())
+        return [(module, one.function) for module, one in choices if one and one.function]
 
     def tokens(self, c: Mapping[str, Any]) -> int:
         """The length of the text that the sites attend to, in a call with these arguments."""

@@ -29,7 +29,6 @@ class Family:
     window: float = 0.5
     paper_layers: str | None = None  # where the `paper` preset reads other layers
     pads_left: bool = False  # the model puts padding in front of the conditioning
-    has_gradient: bool = True
     regions: RegionDefaults = field(default_factory=RegionDefaults)
     regions_by_sites: Mapping[int, RegionDefaults] = field(default_factory=dict)  # for variants
 
@@ -106,7 +105,6 @@ FAMILIES = {
         name="Krea 2",
         regions=RegionDefaults("block.10", Gains(2, 4), "the fork Chroma01/FreeFuse"),
     ),
-    "Flux3": Family("Flux.3", has_gradient=False),  # it joins its tokens with out=
     "Anima": Family("Anima", regions=RegionDefaults("block.12", source="Chroma01/FreeFuse")),
     **{
         kind: Family(name)
@@ -114,7 +112,9 @@ FAMILIES = {
             "SDXLRefiner": "SDXL Refiner",
             "Lumina2": "Lumina 2",
             "LongCatImage": "LongCat",
+            "Flux3": "Flux.3",
             "QwenImage21": "Qwen-Image 2.1",
+            "MOSSImage": "MOSS-Image",
             "Ideogram4": "Ideogram 4",
             "PixelDiTT2I": "PixelDiT",
             "Omnigen2": "OmniGen2",

@@ -17,6 +17,7 @@ class _Order(Enum):
     TEXT_IMAGE_REFERENCES = auto()
     TEXT_REFERENCES_IMAGE = auto()
     IMAGE_REFERENCES_TEXT = auto()
+    IMAGE_TEXT_REFERENCES = auto()
     CAUSAL = auto()  # the text with the references set into it, and then the image
 
 
@@ -29,6 +30,7 @@ class _Network(NamedTuple):
 _FLUX = _Network({"block": "double_blocks", "single": "single_blocks"})
 _LAYERS, _BLOCKS = {"block": "layers"}, {"block": "transformer_blocks"}
 _IMAGE_LAST, _TEXT_LAST = _Order.TEXT_REFERENCES_IMAGE, _Order.IMAGE_REFERENCES_TEXT
+_ASSISTANTS_TURN = 3  # tokens, which Ideogram 4.6 drops from a text that references follow
 _NETWORKS = {
     "modules.diffusionmodules.mmdit.MMDiT": _Network({"block": "joint_blocks"}),
     "flux.model.Flux": _FLUX,
@@ -40,7 +42,8 @@ _NETWORKS = {
     "krea2.model.SingleStreamDiT": _Network({"block": "blocks"}, patch="patch"),
     "mage_flow.model.MageFlowTransformer2DModel": _Network(_BLOCKS),
     "aura.mmdit.MMDiT": _Network({"double": "double_layers", "block": "single_layers"}),
-    "ideogram4.model.Ideogram4Transformer2DModel": _Network(_LAYERS, patch=None),
+    "ideogram4.model.Ideogram4Transformer2DModel": _Network(_LAYERS, _IMAGE_LAST, None),
+    "moss_image.model.MOSSImage": _Network(_LAYERS, _Order.IMAGE_TEXT_REFERENCES, None),
     "pixeldit.model.PixDiT_T2I": _Network({"block": "patch_blocks"}),
     "omnigen.omnigen2.OmniGen2Transformer2DModel": _Network(_LAYERS, _IMAGE_LAST),
     "boogu.model.BooguTransformer2DModel": _Network(
@@ -83,14 +86,17 @@ class Joint(Transformer):
     def tokens(self, c: Mapping[str, Any]) -> int:
         if "txt_states" in c:  # Flux.3 runs its text's own blocks before sampling
             return int(c["txt_states"].shape[1])
+        if c.get("ref_latents") and self._has("ref_latent_proj"):
+            return super().tokens(c) - _ASSISTANTS_TURN
         llama = c.get("encoder_hidden_states_llama3")  # HiDream adds two layers of it to T5
         return super().tokens(c) + (0 if llama is None else 2 * llama.shape[2])
 
     def layout(self, inputs: Inputs, options: Options) -> Layout:
         grid, tokens, c = self.grid(inputs.size), inputs.tokens, inputs.c
         text, image = self._padded(tokens), self._padded(math.prod(grid))
-        sizes = c.get("ref_shapes") or [latent.shape[2:] for latent in c.get("ref_latents") or ()]
-        references = [self._padded(math.prod((*size[:-2], *self.grid(size)))) for size in sizes]
+        references = self._references(c)
+        if self._order is _Order.IMAGE_TEXT_REFERENCES:
+            return Layout(grid, tokens, 0, image + text, sum(references), image)
         if self._order is _Order.TEXT_IMAGE_REFERENCES:
             at = self.network.register_tokens.shape[1] if self._has("register_tokens") else 0
             at += _style_tokens(options)
@@ -111,6 +117,16 @@ class Joint(Transformer):
             return False
         layout = self.layout(inputs, {})
         return keys.shape[1] <= layout.lengths[1] - layout.lengths[0]
+
+    def _references(self, c: Mapping[str, Any]) -> list[int]:
+        """The tokens of each reference image."""
+        if "ref_kv" in c:  # MOSS has made keys of them all before sampling
+            return [c["ref_kv"].shape[3]]
+        sizes = c.get("ref_shapes") or [latent.shape[2:] for latent in c.get("ref_latents") or ()]
+        if hasattr(self.network, "ref_latent_proj"):  # Ideogram 4.6 halves them; 4 ignores them
+            halved = [math.prod(-(-side // 2) for side in size) for size in sizes]
+            return halved if self._has("ref_latent_proj") else []
+        return [self._padded(math.prod((*size[:-2], *self.grid(size)))) for size in sizes]
 
     def _captions(self, c: Mapping[str, Any], references: int) -> tuple[int, int]:
         """The tokens that Z-Image puts before and after the text, to go with reference images."""

@@ -54,6 +54,11 @@ class Request:
         """Bytes that the host should keep free, before the model is loaded."""
         return 0
 
+    @property
+    def changes_layers(self) -> bool:
+        """Whether its taps change what the network's layers compute."""
+        return False
+
     def start(self, run: "Run") -> Sequence[Method]:
         """The model is loaded. A request with nothing to do records why."""
         raise NotImplementedError

@@ -1,11 +1,13 @@
 """One sampling call, and the methods that have joined it."""
 
-from collections.abc import Iterable
-from functools import cached_property
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from functools import cached_property, partial
 from typing import Any
 from uuid import uuid4
 
 import torch
+from comfy.hooks import HookGroup
 from comfy.patcher_extension import (
     WrapperExecutor,
     WrappersMP,
@@ -44,6 +46,7 @@ class Run:
         self.family = family_of(self.patcher)
         self.report = Report({r: [] for r in sorted(requests, key=lambda r: r.order)})
         self._methods: list[Method] = []
+        self._preparing = ExitStack()  # for the time in which the host prepares the conds
         # The guider has its own copy of the options for this call.
         guider.model_options[KEY] = self
         for kind, wrapper in (
@@ -108,7 +111,11 @@ class Run:
         with swapped(
             vars(patcher.model), "memory_required", lambda *a, **k: max(own(*a, **k), needed)
         ):
-            return executor(patcher, shape, *args, **kwargs)
+            prepared = executor(patcher, shape, *args, **kwargs)
+        if any(request.changes_layers for request in self.report.facts):
+            later = partial(_as_if_hooked, patcher.model.extra_conds)
+            self._preparing.enter_context(swapped(vars(patcher.model), "extra_conds", later))
+        return prepared
 
     def _sample(
         self,
@@ -122,6 +129,7 @@ class Run:
         mask: Tensor | None,
         *rest: Any,
     ) -> Any:
+        self._preparing.close()
         self._steps = steps = Steps(executor.class_obj, sigmas)
         self.unmovable, callback = steps.unmovable, steps.counting(callback)
         self.sigmas, self.noise, self.latent, self.mask = sigmas, noise, latent, mask
@@ -148,6 +156,7 @@ class Run:
 
     def release(self) -> None:
         """The options and the methods refer to the run, which must not keep a model alive."""
+        self._preparing.close()
         vars(self).clear()
 
     def _tell_copies_apart(self) -> None:
@@ -180,6 +189,11 @@ class Run:
                 with tapped(call, taps), reachable(architecture, call.options):
                     return executor(x, sigma, concat, text, control, call.options, **more)
         return executor(x, sigma, concat, text, control, options, **more)
+
+
+def _as_if_hooked(extra_conds: Callable[..., Any], /, **cond: Any) -> Any:
+    """Flux.3 and MOSS run some blocks once before sampling, unless a hook may change them."""
+    return extra_conds(**cond | {"hooks": cond.get("hooks") or HookGroup()})
 
 
 def own_conds(guider: Guider, name: str) -> list[Cond]:

@@ -15,7 +15,7 @@ _BY_CALLS = {
     dpmpp_2m_sde dpmpp_2m_sde_gpu dpmpp_2m_sde_heun dpmpp_2m_sde_heun_gpu dpmpp_3m_sde
     dpmpp_3m_sde_gpu ddpm lcm ipndm ipndm_v deis res_multistep res_multistep_cfg_pp
     res_multistep_ancestral res_multistep_ancestral_cfg_pp gradient_estimation
-    gradient_estimation_cfg_pp er_sde""",
+    gradient_estimation_cfg_pp er_sde cfgpp_ud10_ab""",
     2: """heun dpm_2 dpm_2_ancestral dpmpp_2s_ancestral dpmpp_2s_ancestral_cfg_pp dpmpp_sde
     dpmpp_sde_gpu seeds_2 exp_heun_2_x0 exp_heun_2_x0_sde""",
     3: "seeds_3",

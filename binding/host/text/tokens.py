@@ -22,7 +22,7 @@ T5S = ("t5xxl", "pile_t5xl")
 _GEMMAS = ("gemma2_2b", "gemma3_4b")
 _LLMS = (
     *("qwen3_4b", "qwen3_8b", "qwen3vl_4b", "qwen3vl_8b", "qwen25_3b", "qwen25_7b"),
-    *("mistral3_24b", "gpt_oss", *_GEMMAS),
+    *("qwen35_9b", "mistral3_24b", "gpt_oss", *_GEMMAS),
 )
 # Text beside the tensor, in a conditioning's dict: Anima's and HiDream's.
 T5_IDS, LLAMA = "t5xxl_ids", "conditioning_llama3"
