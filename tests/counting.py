@@ -46,7 +46,8 @@ class Regions(Tap):
 
     def __init__(self, call, subjects):
         self.changes, self.subjects = set(call.architecture.sites), subjects
-        self.texts = [call.c["c_crossattn"][:1]] * subjects * call.architecture.takes_other_text
+        texts = subjects * call.architecture.takes_other_text
+        self.texts = [call.c["c_crossattn"][:1] for _ in range(texts)]
 
     def change(self, a):
         cells = a.layout.grid[0] * a.layout.grid[1]

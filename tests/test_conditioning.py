@@ -66,7 +66,7 @@ def test_annotating_a_concat_binds_both_parts(clip):
 
 def test_concat_onto_plain_has_no_bindings(clip):
     (joined,) = nodes.ConditioningConcat().concat(plain(clip, "a forest"), bound(clip))
-    with pytest.raises(BindingError, match=r"no bindings.*Encode Bindings"):
+    with pytest.raises(BindingError, match=r"no bindings.*Bind Prompt"):
         guided(inputs(positive=joined))
 
 

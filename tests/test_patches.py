@@ -39,9 +39,12 @@ from neighbours import (
     with_both,
     with_regions,
 )
+from semantic_binding.binding.guidance.presets import PRESETS, Settings
 from semantic_binding.binding.host.autograd import backend
 from semantic_binding.binding.host.refusal import NoGradient
 from semantic_binding.binding.methods.inspection import inspect
+from semantic_binding.binding.methods.rbind import Guided, with_rbind
+from semantic_binding.binding.methods.regions import Shared
 from semantic_binding.lab import random_models
 from test_weights import lora_for, low_vram, poison, with_lora  # noqa: F401
 from tiny import TINY, WIDTH, build, tiny_clip, tiny_model
@@ -202,14 +205,24 @@ def test_a_negligible_strength_is_stock(name):
 
 
 @pytest.mark.parametrize("name", [name for name in AROUND if re.fullmatch("[a-zA-Z]+Cache", name)])
-def test_a_step_cache_that_skips_calls_does_not_answer_for_rbind(name):
+def test_under_a_step_cache_rbind_runs_the_model_and_skipped_steps_are_not_counted(name):
     family = NODES[name][0]
-    small = {"steps": 12, "cfg": 1.0, "latent_image": {"samples": torch.zeros(1, 4, 8, 8)}}
+    small = {"steps": 20, "cfg": 1.0, "latent_image": {"samples": torch.zeros(1, 4, 8, 8)}}
+    acted, skipped = [], []
+
+    def note(report, _):
+        acted.append(report.find(Shared)[0].steps)
+        skipped.extend(any(fact.skipped) for fact in report.find(Guided))
+
     cached, whole = (
         stock(inputs(family, model=model) | small) for model in (patched(name), tiny_model(family))
     )
     assert distance(cached, whole) > 1e-3
-    check_negligible(family, lambda: patched(name), **small)
+    guided = with_rbind(patched(name), PRESETS["paper"], 1e-9, Settings(updates=1))
+    for model in (patched(name), guided):
+        stock(inputs(family, model=model, positive=with_regions(family, 1e-9, note)) | small)
+    assert acted[0] == acted[1]
+    assert skipped == [False]
 
 
 @pytest.mark.parametrize("name", INSIDE)

@@ -212,7 +212,7 @@ def test_inspect_tells_a_right_picture_from_a_wrong_one(grounded, tmp_path, monk
     assert "(the maps do not lie that way)" in second
     with pytest.raises(BindingError, match="2 latents and 1 images"):
         InspectBindings.execute(model, conditioning, latent, pictures[:1])
-    with pytest.raises(BindingError, match="Encode Bindings"):
+    with pytest.raises(BindingError, match="Put Bind Prompt"):
         InspectBindings.execute(model, plain(grounded[1], PROMPT), latent)
 
 

@@ -250,7 +250,7 @@ def test_strength_0_or_no_phrases_is_stock(mode):
 def test_refusals_name_the_fix():
     with pytest.raises(BindingError, match=r"SD3 has joint attention.*R-Bind"):
         structured("SD3", "auto")
-    with pytest.raises(BindingError, match="Encode Bindings"):
+    with pytest.raises(BindingError, match="Put Bind Prompt"):
         structured("SD15", "auto", conditioning=plain(tiny_clip("SD15"), PROMPT))
     both = structured("SD15", "values")
     other = plain(tiny_clip("SD15"), "a forest")

@@ -226,7 +226,7 @@ class _Sharing(Tap):
     ) -> None:
         self._method, self._part, self._rows, self._batch = method, part, rows, len(call.x)
         self._nouns, self._words = marks[0], marks[1].expand(self._batch, -1, -1)
-        self.changes = set(call.architecture.sites)
+        self.changes, self._is_aside = set(call.architecture.sites), call.is_aside
         self._located_at = method.located_at if reads else ()
         self._before = part.state = part.state or part.regions.start()
         self._maps: list[Tensor] = []
@@ -244,7 +244,7 @@ class _Sharing(Tap):
         if layout.grid not in self._by_grid:
             self._by_grid[layout.grid] = self._effects(layout.grid, attention.q)
         bias, mixture = self._by_grid[layout.grid]
-        if part.read_at is not None:
+        if part.read_at is not None and not self._is_aside:
             part.acted_at.add(part.read_at)
         if part.others is None:
             return attention.biased(bias)
