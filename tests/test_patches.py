@@ -39,9 +39,12 @@ from neighbours import (
     with_both,
     with_regions,
 )
+from semantic_binding.binding.guidance.presets import PRESETS, Settings
 from semantic_binding.binding.host.autograd import backend
 from semantic_binding.binding.host.refusal import NoGradient
 from semantic_binding.binding.methods.inspection import inspect
+from semantic_binding.binding.methods.rbind import Guided, with_rbind
+from semantic_binding.binding.methods.regions import Shared
 from semantic_binding.lab import random_models
 from test_weights import lora_for, low_vram, poison, with_lora  # noqa: F401
 from tiny import TINY, WIDTH, build, tiny_clip, tiny_model
@@ -59,6 +62,13 @@ def z_image_control():
 def qwen_control():
     network = nodes_model_patch.QwenImageBlockWiseControlNet(6, dim=64, **CAST)
     return {"model_patch": loaded(network), "vae": tiny_vae(16, is_video=True), "image": IMAGE}
+
+
+def qwen21_control():
+    kind = importlib.import_module("comfy.ldm.qwen_image21.model").QwenImage21FunControl
+    network = kind(2, inner_dim=64, attention_head_dim=32, **CAST)
+    vae = SimpleNamespace(spacial_compression_encode=lambda: 16)
+    return {"model_patch": loaded(network), "vae": vae, "mask": IMAGE[..., 0]}
 
 
 def uso():
@@ -115,6 +125,7 @@ INSIDE = {
     "ScaleROPE": ("Flux", lambda: {"scale_x": 2.0}),
     "ZImageFunControlnet": ("ZImage", z_image_control),
     "QwenImageDiffsynthControlnet": ("QwenImage", qwen_control),
+    "ZImageFunControlnet/2.1": ("QwenImage21", qwen21_control),
     "AnimaLLLiteApply": ("Anima", lllite),
     "NAGuidance": ("Flux", dict),
 }
@@ -125,8 +136,12 @@ AROUND = {
     "ModelComputeDtype": ("SD15", lambda: {"dtype": "fp32"}),
     "UNetSelfAttentionMultiply": ("SD15", lambda: {"q": 1.5}),
     "UNetCrossAttentionMultiply": ("SD15", lambda: {"q": 1.5}),
-    "EasyCache": ("SD3", lambda: {"reuse_threshold": 3.0, "start_percent": 0.0}),
+    "EasyCache": ("Flux", lambda: {"reuse_threshold": 3.0, "start_percent": 0.0}),
     "LazyCache": ("SD3", lambda: {"reuse_threshold": 3.0, "start_percent": 0.0}),
+    "ForecastCache": ("Flux", lambda: {"reuse_threshold": 3.0, "start_percent": 0.0}),
+    "QwenImage21Cache": ("QwenImage21", lambda: {"device": "cpu"}),
+    "SeamlessTiling": ("Flux", dict),
+    "BlockSparseAttention": ("Flux", lambda: {"selection": {"selection": "sol-attn"}}),
     "TorchCompileModel": ("SD3", lambda: {"backend": "eager"}),
     "LoraModelLoader": ("SD15", lambda: {"lora": lora_for(tiny_model("SD15"))}),
     "ModelMergeSimple": ("SD3", lambda: {"model2": with_lora(build("SD3")), "ratio": 0.5}),
@@ -148,13 +163,13 @@ AROUND |= dict.fromkeys(_ON_SD3.split(), ("SD3", dict))
 NODES = INSIDE | AROUND
 # Video, audio and 3D; other families; training; other LoRA loaders and merges; several cards.
 OTHERS = """Video|Wan|wan|LTXV|MiniMax|UNetTemporal|ContextWindows|Splat|StableCascade|HiDreamO1
-|LoraLoader|TrainLora|ModelMerge|MultiGPU|SelectModelDevice"""
+|SenseNova|LoraLoader|LoadLoraModel|TrainLora|ModelMerge|MultiGPU|SelectModelDevice"""
 
 
 @torch.inference_mode()
 def patched(name):
     family, more = NODES[name]
-    node, model = stock_node(name), tiny_model(family)
+    node, model = stock_node(name.partition("/")[0]), tiny_model(family)
     if family == "SDXL":  # these patches choose their blocks by width
         model = random_models.build(
             "SDXL", TINY["SDXL"][1] | {"model_channels": 32, "channel_mult": [1, 2, 4]}
@@ -187,6 +202,27 @@ def test_no_stock_patch_is_left_out():
 )
 def test_a_negligible_strength_is_stock(name):
     check_negligible(NODES[name][0], lambda: patched(name), referring(name))
+
+
+@pytest.mark.parametrize("name", [name for name in AROUND if re.fullmatch("[a-zA-Z]+Cache", name)])
+def test_under_a_step_cache_rbind_runs_the_model_and_skipped_steps_are_not_counted(name):
+    family = NODES[name][0]
+    small = {"steps": 20, "cfg": 1.0, "latent_image": {"samples": torch.zeros(1, 4, 8, 8)}}
+    acted, skipped = [], []
+
+    def note(report, _):
+        acted.append(report.find(Shared)[0].steps)
+        skipped.extend(any(fact.skipped) for fact in report.find(Guided))
+
+    cached, whole = (
+        stock(inputs(family, model=model) | small) for model in (patched(name), tiny_model(family))
+    )
+    assert distance(cached, whole) > 1e-3
+    guided = with_rbind(patched(name), PRESETS["paper"], 1e-9, Settings(updates=1))
+    for model in (patched(name), guided):
+        stock(inputs(family, model=model, positive=with_regions(family, 1e-9, note)) | small)
+    assert acted[0] == acted[1]
+    assert skipped == [False]
 
 
 @pytest.mark.parametrize("name", INSIDE)
