@@ -5,7 +5,7 @@ from itertools import count
 from random import Random
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from semantic_binding.binding.errors import BindingError
 from semantic_binding.binding.extract import extract
@@ -336,6 +336,7 @@ def trial(seed, as_tags):
 
 
 @settings(max_examples=120)
+@example(184704, False)
 @given(st.integers(0, 10**6), st.booleans())
 def test_no_change_to_a_prompt_moves_a_correction_onto_other_words_unannounced(seed, as_tags):
     trial(seed, as_tags)

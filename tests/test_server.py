@@ -111,7 +111,7 @@ def test_the_nodes_say_what_they_did(server):
     prompt["SemBindExtract"]["inputs"]["text"] = "masterpiece"
     assert "nothing to bind" in server.run(prompt)["SemBindKSampler"]["text"][0]
     prompt["SemBindKSampler"]["inputs"]["positive"] = ["Negative", 0]
-    with pytest.raises(ServerError, match=r"SemBindKSampler: .*no bindings.*Encode Bindings"):
+    with pytest.raises(ServerError, match=r"SemBindKSampler: .*no bindings.*Bind Prompt"):
         server.run(prompt)
 
 
