@@ -5,12 +5,10 @@
 import itertools
 import json
 import re
-from contextlib import suppress
 
 import browser
 import pytest
 from browser import page, shared_page  # noqa: F401
-from playwright.sync_api import TimeoutError as PlaywrightTimeout
 from playwright.sync_api import expect
 from semantic_binding.lab import demo
 
@@ -95,10 +93,10 @@ def point(locator, across=0.5, down=0.5):
     return box["x"] + across * box["width"], box["y"] + down * box["height"]
 
 
-def stores(page, line, timeout=None):
+def stores(page, line):
     script = """(line) => app.graph.nodes.some((node) =>
       node.widgets?.some((w) => w.name === "edits" && new RegExp(line).test(w.value)))"""
-    page.wait_for_function(script, arg=line, timeout=timeout)
+    page.wait_for_function(script, arg=line)
 
 
 def run(page, server):
@@ -276,13 +274,7 @@ def test_relations_sharing_keys_and_undo(page):
     shows(page, "cat: red, small", "dog: small", *links)
     part(page, "list").get_by_title('Remove "chasing" from dog and cat').click()
     shows(page, "cat: red, small", "dog: small", links[0])
-    edits = widget(page, "SemBindPrompt", "edits")
-    for _ in range(3):  # ComfyUI's own undo also has steps that are not the editor's
-        word(page, "a").first.press("Control+z")
-        with suppress(PlaywrightTimeout):
-            stores(page, "dog.* > chasing > cat", timeout=5_000)
-        if widget(page, "SemBindPrompt", "edits") != edits:
-            break
+    word(page, "a").first.press("Control+z")  # ComfyUI's own undo
     stores(page, "dog.* > chasing > cat[^]*cat: small$")
 
 
