@@ -27,7 +27,10 @@ export class EditorView {
     this.buttons = {
       details: button("Details", "Show the attributes and relations that R-Bind guides", () => this.turn()),
       text: button("Text", "Show the corrections as text", handlers.toggleText),
-      undo: button("Undo", "Take back the last click", handlers.undo),
+      undo: button("Undo", "Take back the last click", () => {
+        this.keepKeys();
+        handlers.undo();
+      }),
       refresh: button("Refresh", "Run this node's inputs, without sampling", handlers.refresh),
     };
     const body = div("body", this.words.root, this.details.list);
@@ -96,9 +99,13 @@ export class EditorView {
     this.fail(problem);
   }
 
+  /** A button that its own click disables or removes would hand the keys back to ComfyUI. */
+  keepKeys() {
+    if (this.root.querySelector("button:focus")) this.words.focus();
+  }
+
   act(verb, places, value) {
-    // A button that is now disabled would hand the keys back to ComfyUI.
-    if (this.page.tools.contains(document.activeElement)) this.words.moveCursor(this.words.cursor, true);
+    this.keepKeys();
     this.handlers.act({ words: this.view.prompt, verb, places, value });
     this.words.select(null);
   }
@@ -112,7 +119,10 @@ export class EditorView {
   }
 
   onKey(event) {
-    if (event.ctrlKey || event.metaKey || event.altKey || event.target.matches("select, textarea")) return;
+    const isCommand = event.ctrlKey || event.metaKey;
+    // ComfyUI undoes and redoes on these keys. The browser would do so too, in the text last typed.
+    if (isCommand && /^[zy]$/i.test(event.key)) event.preventDefault();
+    if (isCommand || event.altKey || event.target.matches("select, textarea")) return;
     const part = [this.words, this.subjects.canvas].find(({ root }) => root.contains(event.target));
     const key = event.key.toLowerCase().replace("backspace", "delete");
     if (!part?.onKey(event)) {

@@ -71,6 +71,11 @@ export class Words {
     return true;
   }
 
+  /** Takes the keys, and scrolls nothing. */
+  focus() {
+    this.words[this.cursor]?.focus({ preventScroll: true });
+  }
+
   moveCursor(word, focus) {
     if (this.words[this.cursor]) this.words[this.cursor].tabIndex = -1;
     this.cursor = Math.max(0, Math.min(word, this.words.length - 1));
@@ -79,7 +84,7 @@ export class Words {
     target.tabIndex = 0;
     if (!focus) return;
     // The browser's own scrolling would shift ComfyUI's canvas as well.
-    target.focus({ preventScroll: true });
+    this.focus();
     const box = target.offsetParent;
     if (box)
       box.scrollTop = Math.min(

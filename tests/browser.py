@@ -38,6 +38,8 @@ def chromium():
     if path is None:
         pytest.skip("chromium is not on PATH")
     flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
+    # Other sites are cut off here. Playwright's routes would send each request through Python.
+    flags += ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path, args=flags)
 
@@ -58,7 +60,6 @@ def opened(browser, server, nodes_2=False, palette="dark", size=(1600, 950)):
     }
     server.post("/settings", settings)
     with browser.new_context(viewport={"width": size[0], "height": size[1]}) as context:
-        context.route(lambda url: not url.startswith(server.url), lambda route: route.abort())
         context.add_init_script("localStorage.setItem('vueNodesBannerDismissed', 'true')")
         page = context.new_page()
         page.set_default_timeout(90_000)

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+pytest_plugins = ["browser"]
 runpy.run_path(str(Path(__file__).parents[1] / "lab" / "boot.py"))["load_pack"]()
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=150

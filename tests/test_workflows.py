@@ -6,7 +6,6 @@ from itertools import combinations, count
 
 import browser
 import pytest
-from browser import page, shared_page  # noqa: F401
 from PIL import Image
 from semantic_binding.binding.extract import extract
 from semantic_binding.lab import demo
@@ -54,7 +53,7 @@ def test_a_template_has_a_card_a_note_a_start_no_clutter_and_work_to_do(path):
 
 
 @each(*TEMPLATES, *STORED, *demo.WORKFLOW.parent.glob("*.json"))
-def test_a_workflow_opens_with_every_value_and_wire(info, page, server, path):  # noqa: F811
+def test_a_workflow_opens_with_every_value_and_wire(info, page, server, path):
     workflow, stored = read(path, info)
     browser.show(page, workflow)
     prompt = page.evaluate("async () => (await app.graphToPrompt()).output")

@@ -1,117 +1,32 @@
-"""The editor and the reports, in Chromium against the real server."""
+"""The editor, and the search for the nodes, in Chromium against the real server."""
 
-# ruff: noqa: F811
-
-import itertools
-import json
 import re
 
 import browser
 import pytest
-from browser import page, shared_page  # noqa: F401
+from editing import (
+    BOUND,
+    GRAPH,
+    MARKUP,
+    PAIR,
+    PREVIOUS_TAB,
+    SEEDS,
+    TRACKER,
+    bind,
+    drag,
+    is_whole_in_sight,
+    owns,
+    part,
+    point,
+    press,
+    run,
+    shows,
+    stores,
+    widget,
+    word,
+    write,
+)
 from playwright.sync_api import expect
-from semantic_binding.lab import demo
-
-SEEDS = itertools.count()
-MARKUP = "<img src=x onerror=window.ran=1>"
-PAIR = "a woman in a red dress and a man in a blue suit, at dusk"
-SAMPLER = {"model": ["load", 0], "positive": ["encode", 0], "negative": ["negative", 0]}
-GRAPH = {
-    "extract": {"type": "SemBindExtract", "values": {"text": "a red ring and a blue cross"}},
-    "edit": {"type": "SemBindEdit", "links": {"spec": ["extract", 0]}},
-    "encode": {"type": "SemBindEncode", "links": {"clip": ["load", 1], "spec": ["edit", 0]}},
-    "load": {"type": "SemBindGroundLoader"},
-    "negative": {"type": "CLIPTextEncode", "links": {"clip": ["load", 1]}},
-    "empty": {"type": "EmptyLatentImage", "values": {"width": 256, "height": 256}},
-    "sample": {
-        "type": "SemBindKSampler",
-        "links": SAMPLER | {"latent_image": ["empty", 0]},
-        "values": {"steps": 4},
-    },
-    "decode": {"type": "VAEDecode", "links": {"samples": ["sample", 0], "vae": ["load", 2]}},
-    "save": {"type": "SaveImage", "links": {"images": ["decode", 0]}},
-}
-for column, node in enumerate(GRAPH.values()):
-    node["at"] = [100 + 500 * column, 200]
-BOUND = {key: node for key, node in GRAPH.items() if key not in ("extract", "edit")} | {
-    "encode": {"type": "SemBindPrompt", "at": [600, 200], "links": {"clip": ["load", 1]}},
-    "sample": GRAPH["sample"] | {"type": "KSampler"},
-}
-PREVIOUS_TAB = "app.extensionManager.command.execute('Workspace.PreviousOpenedWorkflow')"
-TRACKER = "app.extensionManager.workflow.activeWorkflow.changeTracker"
-
-
-def widget(page, kind, name, *value):
-    script = """([kind, name, ...value]) => {
-      const node = app.graph.nodes.find((n) => n.type === kind);
-      const found = node.widgets.find((w) => w.name === name);
-      if (value.length) found.value = value[0];
-      return found.value;
-    }"""
-    return page.evaluate(script, [kind, name, *value])
-
-
-def part(page, name):
-    return page.locator(f".sembind-{name}:visible")
-
-
-def word(page, text):
-    return part(page, "prompt").get_by_role("button", name=text, exact=True)
-
-
-def press(page, name):
-    part(page, "editor").locator("button:visible").get_by_text(name, exact=True).click()
-
-
-def write(page, text, kind="SemBindPrompt"):
-    widget(page, kind, "text", text)
-    expect(part(page, "prompt")).to_have_text(text)
-
-
-def bind(page, text, **more):
-    browser.build(page, BOUND | more)
-    write(page, text)
-
-
-def shows(page, *rows):
-    expect(page.locator(".sembind-list > div:not([class])")).to_have_text(list(rows))
-
-
-def owns(page, subject, words):
-    expect(part(page, "prompt").get_by_title(f"belongs to {subject}")).to_have_text(words.split())
-
-
-def drag(page, start, end):
-    page.mouse.move(*start)
-    page.mouse.down()
-    page.mouse.move(*end, steps=3)
-    page.mouse.up()
-
-
-def point(locator, across=0.5, down=0.5):
-    box = locator.bounding_box()
-    return box["x"] + across * box["width"], box["y"] + down * box["height"]
-
-
-def stores(page, line):
-    script = """(line) => app.graph.nodes.some((node) =>
-      node.widgets?.some((w) => w.name === "edits" && new RegExp(line).test(w.value)))"""
-    page.wait_for_function(script, arg=line)
-
-
-def run(page, server):
-    with page.expect_response("**/api/prompt") as queued:
-        page.evaluate("app.queuePrompt(0)")
-    return server.result(queued.value.json()["prompt_id"])
-
-
-def is_whole_in_sight(locator):
-    return locator.evaluate("""(target) => {
-      const own = target.getBoundingClientRect();
-      const frame = target.closest(".sembind-body, [data-sembind-display]").getBoundingClientRect();
-      const isCut = target.scrollHeight > target.clientHeight + 1;
-      return own.top >= frame.top - 1 && own.bottom <= frame.bottom + 1 && !isCut;
-    }""")
 
 
 def test_words_go_to_a_subject_a_new_one_or_the_scene_as_the_user_types(page):
@@ -278,6 +193,44 @@ def test_relations_sharing_keys_and_undo(page):
     stores(page, "dog.* > chasing > cat[^]*cat: small$")
 
 
+@pytest.mark.parametrize(
+    "how", ["Give the selected words to", 'Remove "red"', "Give all its words to the scene"]
+)
+def test_undo_and_redo_by_key_take_the_click_and_leave_the_typed_prompt(page, how):
+    bind(page, "a woman")
+    page.locator("textarea:visible:not([readonly])").first.fill(PAIR)
+    owns(page, "man", "a man in a blue suit")
+    if how.startswith("Remove"):
+        press(page, "Details")
+    elif how.endswith("scene"):
+        press(page, "2. man")
+    else:
+        word(page, "red").click()
+    part(page, "editor").get_by_title(how).last.click()
+    stores(page, "man|red")
+    edits = widget(page, "SemBindPrompt", "edits")
+    # The browser's own undo works on the last text that was typed, wherever the focus is.
+    page.evaluate("() => { window.typed = []; onbeforeinput = (e) => typed.push(e.inputType) }")
+    page.keyboard.press("Control+z")
+    assert page.evaluate("typed") == []
+    stores(page, "^$")
+    assert widget(page, "SemBindPrompt", "text") == PAIR
+    owns(page, "man", "a man in a blue suit")
+    word(page, "dusk").press("Control+y")
+    stores(page, "man|red")
+    assert widget(page, "SemBindPrompt", "edits") == edits
+
+
+def test_the_undo_button_keeps_the_keys_when_it_has_nothing_left_to_undo(page):
+    bind(page, PAIR)
+    word(page, "red").click()
+    press(page, "2. man")
+    stores(page, "red")
+    press(page, "Undo")
+    expect(part(page, "editor").get_by_title("Take back the last click")).to_be_disabled()
+    expect(part(page, "prompt").locator(":focus")).to_have_count(1)
+
+
 def test_a_slow_reply_keeps_the_selection_and_the_next_click(page):
     bind(page, PAIR)
     held = []
@@ -355,101 +308,6 @@ def test_bind_prompt_shows_a_linked_prompt_as_typed_or_after_a_run(page, server)
     word(page, "dusk").click()
     press(page, "2. man")
     owns(page, "man", "a man in a blue suit dusk")
-
-
-def test_inspect_runs_alone_and_a_failure_shows_its_advice_on_the_node(page, server):
-    links = {"model": ["load", 0], "conditioning": ["encode", 0], "latent": ["empty", 0]}
-    nodes = {key: GRAPH[key] for key in ("extract", "edit", "encode", "load", "negative", "empty")}
-    nodes |= {"inspect": {"type": "SemBindInspect", "links": links, "at": [600, 620]}}
-    browser.build(page, nodes)
-    for colour in ("red", "green"):
-        write(page, f"a {colour} ring", "SemBindExtract")
-        assert any("images" in output for output in run(page, server).values())
-        expect(part(page, "result").last).to_have_value(re.compile(rf"\n +ring\n.*ring: {colour}$"))
-    # Encode Bindings has no room for a report until it has one.
-    nodes["encode"] = GRAPH["encode"] | {
-        "links": GRAPH["encode"]["links"] | {"conditioning": ["negative", 0]}
-    }
-    browser.build(page, nodes)
-    page.evaluate("app.queuePrompt(0)")
-    expect(part(page, "error")).to_contain_text("conditioning")
-    assert is_whole_in_sight(part(page, "error"))
-
-
-def test_a_report_reaches_its_node_through_a_stock_sampler_and_stays_true(page, server):
-    stock = GRAPH["sample"] | {"type": "KSampler", "values": {"steps": 4, "seed": next(SEEDS)}}
-    stock["links"] = stock["links"] | {"model": ["apply", 0]}
-    apply = {"type": "SemBindRBind", "links": {"model": ["load", 0]}, "at": [100, 650]}
-    apply["links"]["settings"] = ["settings", 0]
-    settings = {"type": "SemBindSettings", "at": [600, 650]}
-    browser.build(page, GRAPH | {"sample": stock, "apply": apply, "settings": settings})
-    shown = """(text) => {
-      const node = app.graph.nodes.find((n) => n.type === "SemBindRBind");
-      const root = node?.widgets.find((w) => w.name === "sembind_display").element;
-      return (root?.firstChild.textContent + root?.querySelector("textarea").value).match(text);
-    }"""
-    connect = """([from, to, name]) => {
-      const [a, b] = [from, to].map((kind) => app.graph.nodes.find((n) => n.type === kind));
-      a.connect(0, b, b.findInputSlot(name));
-    }"""
-
-    def run(expected):
-        page.evaluate("app.queuePrompt(0)")
-        page.wait_for_function(shown, arg=expected)
-
-    run(r"^Guided \d of 4 steps")
-    page.evaluate(f"{TRACKER}.checkState()")
-    widget(page, "KSampler", "cfg", 2.5)
-    page.evaluate(f"{TRACKER}.checkState(), {TRACKER}.undo()")
-    assert widget(page, "KSampler", "cfg") == 8
-    page.wait_for_function(shown, arg="^Guided")
-    # A second tab with the same nodes has no report, and the first keeps its own.
-    browser.show(page, page.evaluate("app.graph.serialize()"))
-    page.wait_for_timeout(500)  # the nodes look for their reports a few times a second
-    page.wait_for_function(shown, arg="^$")
-    page.evaluate(PREVIOUS_TAB)
-    page.wait_for_function(shown, arg="^Guided")
-
-    widget(page, "SemBindSettings", "layers", "input.99")  # which is refused in the stock sampler
-    run("^(?!Guided).*input.99")
-    page.keyboard.press("Escape")
-    widget(page, "SemBindSettings", "layers", "")
-    page.evaluate(connect, ["CLIPTextEncode", "KSampler", "positive"])
-    run("^Not guided. The positive conditioning has no bindings")
-    widget(page, "KSampler", "steps", 2000)
-    run("^$")
-    server.post("/interrupt", {})
-    widget(page, "KSampler", "steps", 4)
-    widget(page, "KSampler", "denoise", 0)  # the sampler returns before any run
-    widget(page, "SemBindRBind", "strength", 0.5)
-    run("^Not used")
-
-
-def test_bind_prompt_shows_its_regions_also_inside_a_subgraph(page):
-    browser.show(page, json.loads(demo.WORKFLOW.read_bytes()))
-    widget(page, "SemBindPrompt", "edits", f"# {next(SEEDS)}")
-    page.evaluate(
-        "app.graph.nodes.forEach((n) => n.type === 'KSampler' && (n.widgets[2].value = 2))"
-    )
-
-    def shows_regions():
-        report = part(page, "report")
-        expect(report.locator("textarea")).to_have_value(re.compile("Regions acted.*cat", re.S))
-        expect(report.locator("img[src^='data:image/png']")).to_have_count(4)
-        owns(page, "cat", "a cat wearing a red hat and a blue coat")
-
-    page.evaluate("app.queuePrompt(0)")
-    shows_regions()
-    page.evaluate("""async () => {
-      const node = app.graph.nodes.find((n) => n.type === "SemBindPrompt");
-      const { subgraph } = app.graph.convertToSubgraph(new Set([node]));
-      await app.queuePrompt(0);
-      app.canvas.setGraph(subgraph);
-    }""")
-    shows_regions()
-    page.evaluate("app.canvas.setGraph(app.graph)")
-    # The page logs this itself when a script makes a subgraph.
-    page.errors[:] = [text for text in page.errors if "graph that was never set up" not in text]
 
 
 def test_search_finds_the_nodes_by_the_words_that_people_try(page, server):
