@@ -133,8 +133,11 @@ def set_up() -> None:
     make_venv()
     host = find_host()
     install(host)
-    # The cache prefix keeps bytecode out of a user's ComfyUI.
-    os.environ.update(COMFYUI_DIR=str(host), PYTHONPYCACHEPREFIX=str(WORK / "pycache"))
+    os.environ["COMFYUI_DIR"] = str(host)
+    # The cache prefix keeps bytecode out of a user's ComfyUI. It also hides all other bytecode,
+    # so a Python that may not fill it would compile torch anew at every start.
+    os.environ["PYTHONPYCACHEPREFIX"] = str(WORK / "pycache")
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 def python(*arguments: str | Path, cwd: Path | None = None) -> int:
@@ -163,11 +166,12 @@ def test(arguments: list[str]) -> int:
         # pytest runs in tests/, so paths from the caller's folder are made absolute.
         paths = (os.path.abspath(a) if os.path.exists(a.split("::")[0]) else a for a in arguments)
         return python("-m", "pytest", *paths, cwd=tests)
+    os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain more from two workers than from threads
     return (
         python("-m", "ruff", "check", cwd=ROOT)
         or python("-m", "ruff", "format", "--check", cwd=ROOT)
         or check_types()
-        or python("-m", "pytest", cwd=tests)
+        or python("-m", "pytest", "--numprocesses=2", "--dist=loadfile", cwd=tests)
     )
 
 

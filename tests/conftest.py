@@ -12,6 +12,17 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True)
+def _forget_dead_models():
+    """A cached model can outlive the clones of it that a test has loaded.
+
+    The host takes that for a leak, and would collect all garbage at every later load.
+    """
+    from comfy.model_management import current_loaded_models
+
+    current_loaded_models[:] = [entry for entry in current_loaded_models if not entry.is_dead()]
+
+
 @pytest.fixture(scope="session")
 def server():
     from semantic_binding.lab.server import serve

@@ -309,11 +309,28 @@ def _vocabulary(family, options):
 
 
 @cache
-@torch.inference_mode()
+def _t5_table(shape):
+    """T5 keeps its real width, so its table takes 500 MB. Every encoder has the same one."""
+    return randomise(torch.nn.ParameterDict({"shared": torch.empty(shape)}))["shared"].data
+
+
+def _randomise_encoder(encoder):
+    tables = [part.shared for part in encoder.modules() if hasattr(part, "shared")]
+    for table in tables:
+        table.weight.data = torch.empty(1, 1)
+    randomise(encoder)
+    for table in tables:
+        table.weight.data = _t5_table((table.num_embeddings, table.embedding_dim))
+
+
 def tiny_clip(family, t5=True, clips=True):
     _need(family)
-    if family in _SAME_ENCODER:
-        return tiny_clip(_SAME_ENCODER[family], t5, clips)
+    return _clip(_SAME_ENCODER.get(family, family), t5, clips)
+
+
+@cache
+@torch.inference_mode()
+def _clip(family, t5, clips):
     small = {"hidden_size": WIDTH, "intermediate_size": WIDTH, "num_attention_heads": 2}
     options = {f"clip_{name}_model_config": small | {"num_hidden_layers": 3} for name in "lgh"}
     t5_config = {"num_layers": 1, "d_ff": 16, "num_heads": 1}
@@ -351,5 +368,5 @@ def tiny_clip(family, t5=True, clips=True):
     for layer in clip.cond_stage_model.modules():
         if type(layer).__name__ == "MoEExperts":  # which get their weight only from a file
             layer.weight = torch.nn.Parameter(torch.empty(layer._orig_shape), requires_grad=False)
-    randomise(clip.cond_stage_model)
+    _randomise_encoder(clip.cond_stage_model)
     return clip
