@@ -160,6 +160,21 @@ def test_a_moved_attribute_is_sampled_saved_and_restored(page, server, tmp_path)
         owns(page, "cross", "red a blue cross")
 
 
+def undo_on_a_busy_page(page):
+    """ComfyUI undoes in the frame after Ctrl+Z. If the key is up by then, it first takes any
+    change for a new step, and undoes only that."""
+    page.keyboard.down("Control")
+    resume = page.evaluate_handle("""async () => {
+      await new Promise(requestAnimationFrame);
+      const [own, held] = [requestAnimationFrame, []];
+      requestAnimationFrame = (job) => held.push(job);
+      return () => ((requestAnimationFrame = own), held.forEach((job) => own(job)));
+    }""")
+    page.keyboard.press("z")
+    page.keyboard.up("Control")
+    resume.evaluate("(resume) => resume()")
+
+
 def test_relations_sharing_keys_and_undo(page):
     bind(page, "a red cat chasing a dog. The dog is small")
     press(page, "Details")
@@ -189,7 +204,8 @@ def test_relations_sharing_keys_and_undo(page):
     shows(page, "cat: red, small", "dog: small", *links)
     part(page, "list").get_by_title('Remove "chasing" from dog and cat').click()
     shows(page, "cat: red, small", "dog: small", links[0])
-    word(page, "a").first.press("Control+z")  # ComfyUI's own undo
+    word(page, "a").first.focus()
+    undo_on_a_busy_page(page)
     stores(page, "dog.* > chasing > cat[^]*cat: small$")
 
 
