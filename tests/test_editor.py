@@ -227,13 +227,18 @@ def test_undo_and_redo_by_key_take_the_click_and_leave_the_typed_prompt(page, ho
     edits = widget(page, "SemBindPrompt", "edits")
     # The browser's own undo works on the last text that was typed, wherever the focus is.
     page.evaluate("() => { window.typed = []; onbeforeinput = (e) => typed.push(e.inputType) }")
-    page.keyboard.press("Control+z")
+    undo_on_a_busy_page(page)
     assert page.evaluate("typed") == []
     stores(page, "^$")
     assert widget(page, "SemBindPrompt", "text") == PAIR
     owns(page, "man", "a man in a blue suit")
-    word(page, "dusk").press("Control+y")
+    word(page, "dusk").focus()
+    # The keys stay down: released before its next frame, ComfyUI forgets what it could redo.
+    for key in ("Control", "y"):
+        page.keyboard.down(key)
     stores(page, "man|red")
+    for key in ("y", "Control"):
+        page.keyboard.up(key)
     assert widget(page, "SemBindPrompt", "edits") == edits
 
 
