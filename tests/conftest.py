@@ -1,6 +1,7 @@
 import runpy
 from pathlib import Path
 
+import psutil
 import pytest
 from hypothesis import settings
 
@@ -21,6 +22,13 @@ def _forget_dead_models():
     from comfy.model_management import current_loaded_models
 
     current_loaded_models[:] = [entry for entry in current_loaded_models if not entry.is_dead()]
+
+
+@pytest.fixture(autouse=True)
+def _steady_memory(monkeypatch):
+    """The host batches by the free memory, which other processes must not decide."""
+    ample = psutil.virtual_memory()._replace(available=16 * 2**30)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: ample)
 
 
 @pytest.fixture(scope="session")

@@ -23,6 +23,11 @@ from semantic_binding.lab.server import ROOT
 from semantic_binding.lab.workflow import load_prompt
 
 
+@pytest.fixture
+def _steady_memory():
+    """These models need to know how much is really free."""
+
+
 @pytest.fixture(autouse=True)
 def _free_memory():
     yield
