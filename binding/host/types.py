@@ -1,11 +1,11 @@
 """Names for the host's objects, which come without types."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
-Patcher: TypeAlias = Any  # what a MODEL wire carries
-Clip: TypeAlias = Any  # what a CLIP wire carries
-Guider: TypeAlias = Any  # a CFGGuider: a model and its lists of conds
-Executor: TypeAlias = Any  # calls the next wrapper
+type Patcher = Any  # what a MODEL wire carries
+type Clip = Any  # what a CLIP wire carries
+type Guider = Any  # a CFGGuider: a model and its lists of conds
+type Executor = Any  # calls the next wrapper
 
 Conditioning = list[list[Any]]  # pairs of a tensor (1, T, C) and a dict
 Cond = dict[str, Any]  # one such pair, as a guider holds it

@@ -6,7 +6,8 @@ the prompt. Repeats are told apart by landmarks: words that each prompt has exac
 
 import re
 from collections import Counter
-from itertools import takewhile
+from collections.abc import Iterator
+from itertools import pairwise, takewhile
 from operator import eq
 
 from .model import Span, Spec
@@ -21,6 +22,8 @@ _SMALL_WORDS = frozenset(
     he she it they who which whose is are was were has have and or but while as of in on at to
     with without by from for near next beside behind above below under over into between""".split()
 )
+_ARTICLES = frozenset("a an the another".split())
+_OWNING = frozenset("with in wearing holding wears holds has".split())
 _REACH = 16  # words of context that settle a tie
 _NAME = 4  # words. A longer noun is known by its last ones.
 
@@ -73,10 +76,20 @@ class Layout:
             while self._joins(at) and at - 1 not in self._nouns:
                 at -= 1
             stretches[at] = True
+        for at in self._departed(set(word_keys(reading.prompt))):
+            stretches[at] = True
         phrases = [not self._joins(at) for at in range(len(self.keys))]
         clauses = [a or b for a, b in zip(self.starts, stretches, strict=False)]
         self._levels = [_groups(self.keys, cuts) for cuts in (stretches, clauses, phrases)]
         self.once = {key for key, n in Counter(self.keys).items() if n == 1} - _SMALL_WORDS
+
+    def _departed(self, today: set[str]) -> Iterator[int]:
+        """Clauses like "a knight with a shield", whose noun has gone and so is in no reading."""
+        for start, stop in pairwise(at for at, is_start in enumerate(self.starts) if is_start):
+            opening = [*takewhile(lambda key: key not in _OWNING, self.keys[start:stop])]
+            is_owner = len(opening) < stop - start and not _ARTICLES.isdisjoint(opening)
+            if is_owner and opening[-1] not in today:
+                yield start
 
     def _is_filler(self, at: int) -> bool:
         key = self.keys[at]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,6 @@ from ...errors import BindingError
 from ...guidance.maps import Layout, split_heads
 from ..types import Options
 
-_Row = TypeVar("_Row")
 _TERM = re.compile(r"(?:([a-z]+)[ .]*)?(?:(\d{1,9})(?:\.(\d{1,9})| *- *(\d{1,9}) *(%)?)?)?")
 
 Projection = Literal["to_k", "to_v"]
@@ -121,7 +120,7 @@ class Architecture:
         return [site for site in self.sites if site in chosen]
 
 
-def row_for(network: nn.Module, table: Mapping[str, _Row]) -> _Row | None:
+def row_for[Row](network: nn.Module, table: Mapping[str, Row]) -> Row | None:
     """By the network's class in comfy.ldm, or one that it derives from.
 
     Classes are named, since older hosts do not have them all.

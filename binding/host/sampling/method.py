@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from .run import Run
 
 Fact = object  # a frozen record of something that happened. The nodes put it into words.
-_Fact = TypeVar("_Fact")
 
 
 class Method:
@@ -75,5 +74,5 @@ class Report:
 
     facts: dict[Request, list[Fact]] = field(default_factory=dict)
 
-    def find(self, kind: type[_Fact]) -> list[_Fact]:
+    def find[Kind](self, kind: type[Kind]) -> list[Kind]:
         return [fact for facts in self.facts.values() for fact in facts if isinstance(fact, kind)]
