@@ -35,7 +35,7 @@ def test_every_contender_for_a_step_runs():
 
 
 def test_whole_runs_give_the_keys_that_programs_read():
-    bench = regions.Bench(["SD1.5"], torch.float32, 1, shrink=8, steps=2)
+    bench = regions.Bench(["SD1.5"], torch.float32, 1, side=64, steps=2)
     presets = regions.presets(bench)
     assert {"fast_vs_plain", "paper_vs_plain"} < presets.keys()
     assert presets["presets"][0]["updates"]["paper"] > 0
@@ -55,7 +55,7 @@ def test_the_rivals_run(monkeypatch):
     freefuse = part_of("FreeFuse", "freefuse_comfyui")
     monkeypatch.setattr(rivals, "SCENES", [scenes.Scene(name, 128) for name in ("SDXL", "Flux.1")])
     folder = Path(freefuse.__file__).parents[2]
-    sdxl, flux = rivals.against_rivals(folder, regions.Bench(["SDXL", "Flux.1"], None, 1))
+    sdxl, flux = rivals.against_rivals(folder, regions.Bench(["SDXL", "Flux.1"], None, 1, 128))
     assert {"regions", "freefuse", "masked"} < flux.keys()
     assert sdxl.keys() - flux.keys() == {"couple"}
 

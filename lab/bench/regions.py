@@ -33,7 +33,7 @@ class Bench:
     models: list[str]
     dtype: torch.dtype | None
     rounds: int
-    shrink: int = 1  # a divisor for each picture's side
+    side: int  # the most of any picture
     steps: int | None = None  # in place of each scene's own
 
     def table(self, scenes: Iterable[Scene], measure: Callable[[Scene, Any], Row]) -> list[Row]:
@@ -42,7 +42,7 @@ class Bench:
             model = load(name, self.dtype)
             for scene in own:
                 scene = replace(
-                    scene, side=scene.side // self.shrink, steps=self.steps or scene.steps
+                    scene, side=min(scene.side, self.side), steps=self.steps or scene.steps
                 )
                 rows.append(asdict(scene) | measure(scene, model))
                 print(rows[-1], file=sys.stderr)
@@ -95,8 +95,7 @@ def presets(bench: Bench) -> Row:
         names = PRESETS if scene.model == "SD1.5" else ("fast", "balanced")
         guided, updates = with_presets(model, names)
         runs = {name: partial(scene.sample, own, scene.bound) for name, own in guided.items()}
-        runs["plain"] = partial(scene.sample, model, scene.positive)
-        return race(runs, bench.rounds) | {"updates": updates}
+        return race(scene.contenders(model) | runs, bench.rounds) | {"updates": updates}
 
     rows = bench.table(map(usual_scene, bench.models), measure)
     sd15 = [row for row in rows if row["model"] == "SD1.5"]

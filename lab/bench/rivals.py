@@ -19,11 +19,7 @@ from .timing import race
 # From FreeFuse's workflows: the share of the steps before it has its masks, and its two biases.
 _FREEFUSE = {"SDXL": (10 / 30, 5.0, 7.0), "Flux": (5 / 28, 5.0, 1.0)}
 _FREEFUSE_BLOCK = 18  # of Flux, where it reads them
-SCENES = [
-    Scene(model, steps=steps, cfg=cfg, subjects=subjects)
-    for model, steps, cfg in (("SDXL", 8, 1), ("SDXL", 30, 7), ("Flux.1", 8, 1), (CUT_FLUX, 8, 1))
-    for subjects in (2, 4)
-]
+SCENES = [Scene(model, subjects=n) for model in ("SDXL", "Flux.1", CUT_FLUX) for n in (2, 4)]
 
 
 def against_rivals(folder: Path, bench: Bench) -> list[Row]:
@@ -34,8 +30,7 @@ def against_rivals(folder: Path, bench: Bench) -> list[Row]:
         runs = scene.contenders(model) | {"freefuse": partial(_freefuse, freefuse, scene, model)}
         if scene.model == "SDXL":  # it has no form for joint attention
             runs["couple"] = partial(_couple, ppm, scene, model)
-        if scene.cfg == 1:
-            runs["masked"] = partial(_masked, scene, model)
+        runs["masked"] = partial(_masked, scene, model)
         return race(runs, bench.rounds)
 
     return bench.table(SCENES, measure)

@@ -95,7 +95,7 @@ def wide(bench: regions.Bench) -> list[dict[str, Any]]:
     ):
         model = load(name, bench.dtype)
         for case in cases:
-            case = replace(case, side=case.side // bench.shrink)
+            case = replace(case, side=min(case.side, bench.side))
             ours = Contenders(model, case)
             ours.guided()  # warms up
             ours.times.clear()
@@ -112,11 +112,12 @@ def _arguments(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="dev.py bench speed", description=__doc__)
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--part", nargs="+", choices=PARTS, default=PARTS[:3])
-    models = [*MODELS][: -1 if torch.cuda.is_available() else 3]
+    on_gpu = torch.cuda.is_available()
+    models = [*MODELS][: -1 if on_gpu else 3]
     parser.add_argument("--models", nargs="+", choices=MODELS, default=models)
     parser.add_argument("--dtype", choices=DTYPES, help="by default the host's choice")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--shrink", type=int, default=1, help="divides each picture's side")
+    parser.add_argument("--rounds", type=int, default=3 if on_gpu else 1)
+    parser.add_argument("--side", type=int, default=1536 if on_gpu else 512, help="at most")
     parser.add_argument("--steps", type=int, help="of each whole run")
     parser.add_argument("--rivals", type=Path, help="a folder with FreeFuse and ComfyUI-ppm in it")
     parser.add_argument("--memory-of", choices=("ours", "peer"), help=argparse.SUPPRESS)
@@ -139,7 +140,7 @@ def main(argv: list[str]) -> None:
         )()
         print(_peak_gb())
         return
-    bench = regions.Bench(args.models, dtype, args.rounds, args.shrink, args.steps)
+    bench = regions.Bench(args.models, dtype, args.rounds, args.side, args.steps)
     parts: dict[str, Callable[[], dict[str, Any]]] = {
         "update": lambda: update(for_sd15, args.rounds),
         "presets": lambda: regions.presets(bench),
