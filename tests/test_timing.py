@@ -36,7 +36,7 @@ def test_every_contender_for_a_step_runs():
 
 def test_whole_runs_give_the_keys_that_programs_read():
     bench = regions.Bench(["SD1.5"], torch.float32, 1, side=64, steps=2)
-    presets = regions.presets(bench)
+    presets = regions.presets(bench, ["fast", "paper"])
     assert {"fast_vs_plain", "paper_vs_plain"} < presets.keys()
     assert presets["presets"][0]["updates"]["paper"] > 0
     assert regions.usual(bench)["regions_vs_plain"].keys() == {"SD1.5"}

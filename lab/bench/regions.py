@@ -40,6 +40,7 @@ class Bench:
         rows = []
         for name, own in groupby((s for s in scenes if s.model in self.models), lambda s: s.model):
             model = load(name, self.dtype)
+            (small := Scene(name, 256, 1)).sample(model, small.bound)  # warms up
             for scene in own:
                 scene = replace(
                     scene, side=min(scene.side, self.side), steps=self.steps or scene.steps
@@ -88,15 +89,13 @@ def scaling(bench: Bench) -> list[Row]:
     return bench.table(scenes, lambda scene, model: race(scene.contenders(model), bench.rounds))
 
 
-def presets(bench: Bench) -> Row:
-    """SD1.5 runs all presets."""
-
+def presets(bench: Bench, names: list[str]) -> Row:
     def measure(scene: Scene, model: Any) -> Row:
-        names = PRESETS if scene.model == "SD1.5" else ("fast", "balanced")
         guided, updates = with_presets(model, names)
         runs = {name: partial(scene.sample, own, scene.bound) for name, own in guided.items()}
-        return race(scene.contenders(model) | runs, bench.rounds) | {"updates": updates}
+        runs["plain"] = partial(scene.sample, model, scene.positive)
+        return race(runs, bench.rounds) | {"updates": updates}
 
     rows = bench.table(map(usual_scene, bench.models), measure)
     sd15 = [row for row in rows if row["model"] == "SD1.5"]
-    return {f"{name}_vs_plain": row[name] for row in sd15 for name in PRESETS} | {"presets": rows}
+    return {f"{name}_vs_plain": row[name] for row in sd15 for name in names} | {"presets": rows}

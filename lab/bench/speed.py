@@ -15,6 +15,7 @@ import comfy.model_management
 import comfy.utils
 import torch
 
+from ...binding.guidance.presets import PRESETS
 from . import regions
 from .latency import latencies
 from .operations import operations
@@ -119,6 +120,7 @@ def _arguments(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=3 if on_gpu else 1)
     parser.add_argument("--side", type=int, default=1536 if on_gpu else 512, help="at most")
     parser.add_argument("--steps", type=int, help="of each whole run")
+    parser.add_argument("--presets", nargs="+", choices=PRESETS, default=[*PRESETS])
     parser.add_argument("--rivals", type=Path, help="a folder with FreeFuse and ComfyUI-ppm in it")
     parser.add_argument("--memory-of", choices=("ours", "peer"), help=argparse.SUPPRESS)
     args = parser.parse_args(argv)
@@ -143,7 +145,7 @@ def main(argv: list[str]) -> None:
     bench = regions.Bench(args.models, dtype, args.rounds, args.side, args.steps)
     parts: dict[str, Callable[[], dict[str, Any]]] = {
         "update": lambda: update(for_sd15, args.rounds),
-        "presets": lambda: regions.presets(bench),
+        "presets": lambda: regions.presets(bench, args.presets),
         "regions": lambda: regions.usual(bench),
         "scaling": lambda: {"scaling": regions.scaling(bench)},
         "rivals": lambda: {"rivals": against_rivals(args.rivals, bench)},
