@@ -68,3 +68,18 @@ def test_operations_are_counted_through_linear_layers_and_the_backward(monkeypat
     with torch.inference_mode(), weightless() as counter:
         torch.nn.functional.linear(x, weight)
     assert counter.operations == 2 * (2 * 3) * 5 * 7
+
+
+def test_a_paced_ratio_is_free_of_the_processors_drift(monkeypatch):
+    clock, layer = [0.0], torch.nn.Linear(4, 1)
+    layer.forward = lambda seconds: clock.append(clock[-1] + seconds)
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: clock[-1])
+
+    def run(inside, outside):
+        layer.forward(inside)
+        clock.append(clock[-1] + outside)
+        return torch.tensor(outside)
+
+    runs = {"plain": lambda: run(1, 1), "at half speed": lambda: run(2, 2.4)}
+    found = timing.paced_race(layer, runs, 1)
+    assert (found["at half speed"], found["at half speed_paced"]) == pytest.approx((2.2, 1.1))

@@ -14,7 +14,7 @@ from ...binding.host.sampling.method import Report, Request
 from ...binding.methods.rbind import with_rbind
 from ...binding.methods.rbind_facts import Guided
 from .scenes import Scene, load
-from .timing import peak_bytes, race
+from .timing import paced_race, peak_bytes, race
 
 Row = dict[str, Any]
 _LARGER: tuple[Row, ...] = (
@@ -74,7 +74,9 @@ def usual(bench: Bench) -> Row:
     def measure(scene: Scene, model: Any) -> Row:
         step = replace(scene, steps=1).contenders(model)
         plain, regions = (peak_bytes(run) + model.model_size() for run in step.values())
-        return race(scene.contenders(model), bench.rounds) | {"memory": regions / plain}
+        return paced_race(model.model, scene.contenders(model), bench.rounds) | {
+            "memory": regions / plain
+        }
 
     rows = bench.table(map(usual_scene, bench.models), measure)
     return {
@@ -86,7 +88,9 @@ def usual(bench: Bench) -> Row:
 
 def scaling(bench: Bench) -> list[Row]:
     scenes = (scene for name in bench.models for scene in larger_scenes(name))
-    return bench.table(scenes, lambda scene, model: race(scene.contenders(model), bench.rounds))
+    return bench.table(
+        scenes, lambda scene, model: paced_race(model.model, scene.contenders(model), bench.rounds)
+    )
 
 
 def presets(bench: Bench, names: list[str]) -> Row:

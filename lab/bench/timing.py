@@ -5,11 +5,15 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import comfy.model_management
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from ...binding.host.swap import swapped
 
 Times = defaultdict[str, list[float]]
 
@@ -50,6 +54,35 @@ def race(contenders: Mapping[str, Callable[[], Tensor]], rounds: int) -> dict[st
     seconds = torch.tensor(times.pop("plain"))
     ratios = {name: torch.tensor(own) / seconds for name, own in times.items()}
     return {name: x.quantile(0.5).item() for name, x in ({"plain_s": seconds} | ratios).items()}
+
+
+def paced_race(
+    network: nn.Module, contenders: Mapping[str, Callable[[], Tensor]], rounds: int
+) -> dict[str, float]:
+    """A race of contenders that make the same model calls, with steadier ratios for a CPU.
+
+    A shared processor's speed drifts from run to run. So for a `_paced` ratio each run's time is
+    divided by the time of its own feed-forward layers, which no contender changes.
+    """
+    if torch.cuda.is_available():  # where timing a layer would wait for the device
+        return race(contenders, rounds)
+    spent, paces = Times(list), Times(list)
+
+    def paced(name: str) -> Tensor:
+        spent.clear()
+        result = timed(spent, "run", contenders[name])()
+        paces[name].append(sum(spent["run"]) / sum(spent["layers"]))
+        return result
+
+    with ExitStack() as stack:
+        for path, layer in network.named_modules():
+            narrows = getattr(layer, "in_features", 0) > 2 * getattr(layer, "out_features", 0)
+            if narrows and "attn" not in path:
+                forward = timed(spent, "layers", layer.forward)
+                stack.enter_context(swapped(vars(layer), "forward", forward))
+        found = race({name: partial(paced, name) for name in contenders}, rounds)
+    plain = (each := medians(paces)).pop("plain")
+    return found | {f"{name}_paced": pace / plain for name, pace in each.items()}
 
 
 def peak_bytes(run: Callable[[], Any]) -> int:
