@@ -338,7 +338,7 @@ def test_search_finds_the_nodes_by_the_words_that_people_try(page, server):
     page.evaluate("app.extensionManager.command.execute('Workspace.SearchBox.Toggle')")
     box = page.get_by_role("dialog").get_by_role("combobox").first
     tried = dict.fromkeys(
-        ["semantic binding", "attribute", "color", "regional", "text encode"], "Bind Prompt"
+        ["semantic binding", "attribute", "color", "regional", "attention couple"], "Bind Prompt"
     )
     for words, name in (tried | {"heatmap": "Inspect Bindings"}).items():
         box.fill("zzzz")
