@@ -34,7 +34,7 @@ _SCALES = ("scale_weight", "pre_quant_scale")
 _PROBED = 32  # rows, or a convolution's height and width
 _OWN_FORMAT = "its weight is in a format of its own"
 _NOT_ITS_WEIGHT = "its output does not follow from its weight"
-_FEW_POSITIONS = 128  # up to here, a convolution kernel mostly spends its time repacking the weight
+_FEW_POSITIONS = 256  # up to here, a CPU's convolution mostly spends its time repacking the weight
 
 
 def alias(x: Tensor) -> Tensor:
@@ -75,15 +75,30 @@ def _scaled(layer: Any, weight: Tensor) -> Tensor:
     return weight
 
 
+def _is_better_as_product(layer: Any, x: Tensor) -> bool:
+    is_plain = isinstance(layer, nn.Conv2d) and type(layer) in _STOCK and layer.groups == 1
+    return is_plain and x.is_cpu and x[:, 0].numel() <= _FEW_POSITIONS
+
+
+def _window(layer: Any) -> Any:
+    return layer.kernel_size, layer.dilation, layer.padding, layer.stride
+
+
+def _convolved(layer: Any, x: Tensor) -> Tensor:
+    sides = zip(x.shape[2:], *_window(layer), strict=True)
+    size = [(n + 2 * pad - gap * (k - 1) - 1) // stride + 1 for n, k, gap, pad, stride in sides]
+    with torch.no_grad(), borrowed(layer, x) as (weight, bias):
+        out = (weight.flatten(1) @ F.unfold(x, *_window(layer))).unflatten(2, size)
+        return alias(out if bias is None else out + bias[:, None, None])
+
+
 def input_gradient(layer: Any, shape: torch.Size, gradient: Tensor) -> Tensor:
     """A linear or convolution layer's backward."""
     with torch.no_grad(), borrowed(layer, gradient) as (weight, _):
+        if _is_better_as_product(layer, gradient):
+            return F.fold(weight.flatten(1).T @ gradient.flatten(2), shape[2:], *_window(layer))
         if isinstance(layer, _Conv):
             is_flat = isinstance(layer, nn.Conv2d)
-            if is_flat and layer.groups == 1 and gradient[:, 0].numel() <= _FEW_POSITIONS:
-                columns = weight.flatten(1).T @ gradient.flatten(2)
-                spacing: Any = (layer.dilation, layer.padding, layer.stride)
-                return F.fold(columns, shape[2:], layer.kernel_size, *spacing)
             geometry: Any = (layer.stride, layer.padding, layer.dilation, layer.groups)
             return (conv2d_input if is_flat else conv3d_input)(shape, weight, gradient, *geometry)
         return gradient @ _scaled(layer, weight)
@@ -93,7 +108,7 @@ class _Weightless(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, layer: Any) -> Tensor:
         ctx.layer, ctx.shape = layer, x.shape
-        return _run_smooth(layer, x)
+        return (_convolved if _is_better_as_product(layer, x) else _run_smooth)(layer, x)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
