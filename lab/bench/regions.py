@@ -17,13 +17,13 @@ from .scenes import Scene, load
 from .timing import paced_race, peak_bytes, race
 
 Row = dict[str, Any]
-_LARGER: tuple[Row, ...] = (
-    {"subjects": 8, "words": 100},
-    {"words": 500},
-    {"subjects": 8, "words": 500},
-    {"batch": 4},
-    {"side": 1536},
-)
+LARGER: dict[str, Row] = {
+    "subjects": {"subjects": 8, "words": 100},
+    "words": {"words": 500},
+    "both": {"subjects": 8, "words": 500},
+    "batch": {"batch": 4},
+    "side": {"side": 1536},
+}
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,8 @@ def usual_scene(name: str) -> Scene:
     return Scene(name, 512, 20, 7.5) if name == "SD1.5" else Scene(name)
 
 
-def larger_scenes(name: str) -> list[Scene]:
-    return [Scene(name, **larger) for larger in _LARGER] if name != "SD1.5" else []
+def larger_scenes(name: str, cases: Iterable[str] = LARGER) -> list[Scene]:
+    return [Scene(name, **LARGER[case]) for case in cases] if name != "SD1.5" else []
 
 
 def with_presets(model: Any, names: Iterable[str]) -> tuple[dict[str, Any], dict[str, int]]:
@@ -86,8 +86,8 @@ def usual(bench: Bench) -> Row:
     }
 
 
-def scaling(bench: Bench) -> list[Row]:
-    scenes = (scene for name in bench.models for scene in larger_scenes(name))
+def scaling(bench: Bench, cases: list[str]) -> list[Row]:
+    scenes = (scene for name in bench.models for scene in larger_scenes(name, cases))
     return bench.table(
         scenes, lambda scene, model: paced_race(model.model, scene.contenders(model), bench.rounds)
     )

@@ -21,7 +21,7 @@ from .latency import latencies
 from .operations import operations
 from .rivals import against_rivals
 from .scenes import MODELS, load
-from .timing import medians, timed
+from .timing import medians, peak_bytes, timed
 from .updates import Case, Contenders
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -77,16 +77,21 @@ def update(dtype: str, rounds: int) -> dict[str, Any]:
         ours.unfused()
         ours.structure("conjunction")
     t = medians(ours.times)
+    tensors = {
+        name: (peak_bytes(run) + model.model_size()) / 1e9
+        for name, run in {"ours": ours.guided, "peer": peer}.items()
+    }
     result = {
         "update_vs_step": t["update"] / t["step"],
         "update_vs_unfused_step": t["update"] / t["unfused_step"],
         "uncut_vs_step": t["uncut"] / t["step"],
         "peer_vs_update": t["peer"] / t["update"],
         "memory_vs_peer": memory["ours"] / memory["peer"],
+        "tensors_vs_peer": tensors["ours"] / tensors["peer"],
         "structure_vs_plain": t["values"] / t["step"],
         "conjunction_vs_plain": t["conjunction"] / t["step"],
     }
-    return result | {"seconds": t, "peak_gb": memory}
+    return result | {"seconds": t, "peak_gb": memory, "tensors_gb": tensors}
 
 
 def wide(bench: regions.Bench) -> list[dict[str, Any]]:
@@ -121,6 +126,7 @@ def _arguments(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("--side", type=int, default=1536 if on_gpu else 512, help="at most")
     parser.add_argument("--steps", type=int, help="of each whole run")
     parser.add_argument("--presets", nargs="+", choices=PRESETS, default=[*PRESETS])
+    parser.add_argument("--cases", nargs="+", choices=regions.LARGER, default=[*regions.LARGER])
     parser.add_argument("--rivals", type=Path, help="a folder with FreeFuse and ComfyUI-ppm in it")
     parser.add_argument("--memory-of", choices=("ours", "peer"), help=argparse.SUPPRESS)
     args = parser.parse_args(argv)
@@ -147,7 +153,7 @@ def main(argv: list[str]) -> None:
         "update": lambda: update(for_sd15, args.rounds),
         "presets": lambda: regions.presets(bench, args.presets),
         "regions": lambda: regions.usual(bench),
-        "scaling": lambda: {"scaling": regions.scaling(bench)},
+        "scaling": lambda: {"scaling": regions.scaling(bench, args.cases)},
         "rivals": lambda: {"rivals": against_rivals(args.rivals, bench)},
         "wide": lambda: {"wide": wide(bench)},
         "operations": lambda: {"operations": operations(args.models)},
