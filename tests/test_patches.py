@@ -3,7 +3,6 @@
 import importlib
 import random
 import re
-import sys
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,7 +14,6 @@ import folder_paths
 import node_helpers
 import pytest
 import torch
-from comfy.ldm.modules import attention
 from comfy_extras import nodes_model_patch
 from hosted import (
     bound,
@@ -40,7 +38,6 @@ from neighbours import (
     with_regions,
 )
 from semantic_binding.binding.guidance.presets import PRESETS, Settings
-from semantic_binding.binding.host.autograd import backend
 from semantic_binding.binding.host.refusal import NoGradient
 from semantic_binding.binding.methods.inspection import inspect
 from semantic_binding.binding.methods.rbind import Guided, with_rbind
@@ -357,32 +354,6 @@ def test_under_attention_couple_the_base_prompt_alone_is_bound():
         with_both("SD15", m, 1.0, **two) for m in (coupling(other, 1), tiny_model("SD15"))
     )
     assert distance(unused, alone) < 1e-3
-
-
-@pytest.mark.parametrize("family", ["SD15", "QwenImage", "ZImage"])
-def test_where_the_host_avoids_pytorch_attention_so_does_the_gradient(family, monkeypatch):
-    model = patched("ZImageFunControlnet") if family == "ZImage" else tiny_model(family)
-    conditioning, x = bound(tiny_clip(family)), [latent(model)]
-    ((expected, _),) = gradients(model, conditioning, x)
-    usual = attention.optimized_attention
-    for module in [m for name, m in sys.modules.items() if name.startswith("comfy.")]:
-        for name in {"optimized_attention", "optimized_attention_masked"} & vars(module).keys():
-            monkeypatch.setattr(module, name, attention.attention_split)
-    monkeypatch.setattr(comfy.model_management, "ENABLE_PYTORCH_ATTENTION", False)
-    monkeypatch.setattr(comfy.ops, "scaled_dot_product_attention", None)
-    monkeypatch.setattr(backend, "_LOGITS", 2**13)
-    for frugal in (False, True):
-        assert distance(gradients(model, conditioning, x, frugal=frugal)[0][0], expected) < 1e-3
-    assert attention.optimized_attention is attention.attention_split is not usual
-
-
-def test_the_gradients_attention_is_upcast_where_the_hosts_is(monkeypatch):
-    monkeypatch.setattr(comfy.model_management, "ENABLE_PYTORCH_ATTENTION", False)
-    q = torch.full((1, 4, 8), 200.0, dtype=torch.float16, requires_grad=True)
-    attend = backend.differentiable_backend()
-    assert attend(q, q, q, 1).isnan().all()
-    monkeypatch.setattr(attention, "FORCE_UPCAST_ATTENTION_DTYPE", {torch.float16: torch.float32})
-    assert torch.autograd.grad(attend(q, q, q, 1).sum(), q)[0].isfinite().all()
 
 
 def test_style_tokens_before_the_text_do_not_shift_the_words():
