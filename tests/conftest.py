@@ -1,3 +1,4 @@
+import os
 import runpy
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from hypothesis import settings
 
 pytest_plugins = ["browser"]
 runpy.run_path(str(Path(__file__).parents[1] / "lab" / "boot.py"))["load_pack"]()
+os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # on a card, fp32 is to mean fp32
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=150
 )
