@@ -20,10 +20,8 @@ def load_pack(use_gpu: bool = False) -> None:
     sys.path.insert(0, os.environ["COMFYUI_DIR"])
     options = importlib.import_module("comfy.cli_args").args
     use_gpu |= "TEST_ON_GPU" in os.environ
-    if use_gpu and importlib.util.find_spec(
-        "comfy_aimdo"
-    ):  # dynamic VRAM, which must precede torch
-        importlib.import_module("comfy_aimdo.control").init()
+    if use_gpu and importlib.util.find_spec("comfy_aimdo"):
+        importlib.import_module("comfy_aimdo.control").init()  # dynamic VRAM loads before torch
     options.cpu = not (use_gpu and importlib.import_module("torch").cuda.is_available())
     options.use_pytorch_cross_attention = True
     spec = importlib.util.spec_from_file_location(NAME, ROOT / "__init__.py")
