@@ -18,6 +18,13 @@ from tiny import build, tiny_model
 gaps = st.integers(0, 5)
 
 
+def full_softmax(q, k, v, layout, bias):
+    logits = q @ k.mT / q.shape[-1] ** 0.5
+    logits[:, :, layout.image, layout.text] += bias.dense()
+    logits[:, :, layout.text, layout.image] += bias.dense().mT
+    return logits.softmax(-1) @ v
+
+
 @given(st.integers(1, 20), st.integers(1, 30), st.tuples(gaps, gaps, gaps), st.booleans(), gaps)
 def test_in_parts_wherever_the_text_lies(tokens, cells, gaps, is_text_first, cached):
     (before, _, after), device = gaps, tiny_model("SD3").load_device
@@ -29,11 +36,8 @@ def test_in_parts_wherever_the_text_lies(tokens, cells, gaps, is_text_first, cac
     q, k, v = torch.randn(3, 2, 3, count + cached, 16).to(device)
     q = q[:, :, :count]  # cached references have keys, and no queries
     bias = Bias(5 * torch.randn(2, 3, cells).to(q), torch.rand(2, 3, tokens).round().to(q))
-    logits = q @ k.mT / 4
-    logits[:, :, layout.image, layout.text] += bias.dense()
-    logits[:, :, layout.text, layout.image] += bias.dense().mT
     actual = in_parts(q, k, v, layout, bias, Kernels.with_totals)
-    assert distance(actual, logits.softmax(-1) @ v) < 1e-5
+    assert distance(actual, full_softmax(q, k, v, layout, bias)) < 1e-5
 
 
 def projections(model, positive):

@@ -10,6 +10,7 @@ from node_helpers import conditioning_set_values
 from semantic_binding.binding.guidance.bias import Bias, in_parts
 from semantic_binding.binding.guidance.maps import Layout
 from semantic_binding.binding.host.attention import kernels
+from test_bias import full_softmax
 from test_weights import low_vram, with_lora  # noqa: F401
 from tiny import FAMILIES, build, tiny_clip, tiny_model
 
@@ -35,12 +36,9 @@ def test_each_kernel_gives_the_full_softmax(
     layout = Layout((1, cells), tokens, tokens, tokens + cells)
     qkv = torch.randn(batch, tokens + cells, 3, 4, width).to(DEVICE, dtype).permute(2, 0, 3, 1, 4)
     gains, words = 3 * torch.randn(batch, 3, cells), torch.rand(batch, 3, tokens).round()
-    bias, (q, k, v) = Bias(gains.to(DEVICE), words.to(DEVICE)), qkv.float()
-    logits = q @ k.mT / width**0.5
-    logits[:, :, layout.image, layout.text] += bias.dense()
-    logits[:, :, layout.text, layout.image] += bias.dense().mT
+    bias = Bias(gains.to(DEVICE), words.to(DEVICE))
     actual = in_parts(*qkv, layout, bias, kernels.Kernels.with_totals)
-    assert distance(actual, logits.softmax(-1) @ v) < 4 * torch.finfo(dtype).eps
+    assert distance(actual, full_softmax(*qkv.float(), layout, bias)) < 4 * torch.finfo(dtype).eps
 
 
 @halves
